@@ -1,0 +1,70 @@
+//! Bias and activation as a pass of their own, for the products that cuBLASLt cannot fuse them into.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::context::Context;
+use super::module::CudaModule;
+use super::nvrtc;
+use crate::backend::{
+    Activation, Arguments, Bias, ElementType, Function, GemmCall, Grid, Module, Queue,
+};
+use crate::error::Result;
+
+/// A device's kernels, each compiled on first need.
+pub(super) struct Epilogues {
+    context: Arc<Context>,
+    compiled: Mutex<FxHashMap<ElementType, Arc<Epilogue>>>,
+}
+
+pub(super) struct Epilogue {
+    function: Box<dyn Function>,
+    _module: CudaModule,
+}
+
+impl Epilogues {
+    pub(super) fn new(context: Arc<Context>) -> Self {
+        Self { context, compiled: Mutex::default() }
+    }
+
+    pub(super) fn get(&self, element: ElementType) -> Result<Arc<Epilogue>> {
+        let mut compiled = self.compiled.lock();
+        if let Some(epilogue) = compiled.get(&element) {
+            return Ok(epilogue.clone());
+        }
+        log::warn!(
+            "cuBLASLt cannot fuse the bias or activation of a product in {element:?}: they take a second pass"
+        );
+        let define = format!("-D{element:?}").to_ascii_uppercase();
+        let image = nvrtc::compile(self.context.device, include_str!("epilogue.cu"), &[&define])?;
+        // SAFETY: the image is the compiler's output.
+        let module = unsafe { CudaModule::load(&self.context, &image) }?;
+        let epilogue =
+            Arc::new(Epilogue { function: module.function("epilogue")?, _module: module });
+        Ok(compiled.entry(element).or_insert(epilogue).clone())
+    }
+}
+
+impl Epilogue {
+    /// # Safety
+    /// As for [`Queue`], for the result and the bias of `call`.
+    pub(super) unsafe fn run(&self, queue: &dyn Queue, call: &GemmCall) -> Result<()> {
+        let shape = &call.shape;
+        let bias: i32 = shape.bias.map_or(0, |bias| if bias == Bias::PerColumn { 1 } else { 2 });
+        let activation: i32 = shape
+            .activation
+            .map_or(0, |activation| if activation == Activation::Relu { 1 } else { 2 });
+        let mut arguments = Arguments::default();
+        for value in
+            [call.c, call.bias, shape.m, shape.n, shape.batch, shape.c.stride, shape.c.batch_stride]
+        {
+            arguments.push_value(&value.to_ne_bytes());
+        }
+        [bias, activation].iter().for_each(|value| arguments.push_value(&value.to_ne_bytes()));
+        let grid = Grid::linear((shape.batch * shape.m * shape.n).min(1 << 22));
+        // SAFETY: these are the kernel's arguments, and it touches only the result and the bias.
+        unsafe { queue.launch(&*self.function, &grid, &arguments) }
+    }
+}

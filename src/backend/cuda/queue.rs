@@ -1,0 +1,303 @@
+//! Streams, events and graphs.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use cust::stream::StreamFlags;
+use cust::sys::{self, CUstream};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::context::{Capturing, Context, Object};
+use super::module::CudaFunction;
+use super::status::{cu, retype};
+use crate::backend::{
+    Address, Arguments, Copy2d, Executable, Function, Grid, Pattern, Queue, Signal, own,
+};
+use crate::error::{Error, Result};
+
+const STREAM_LEGACY: usize = 1;
+const STREAM_PER_THREAD: usize = 2;
+
+pub(super) struct CudaQueue {
+    context: Arc<Context>,
+    pub(super) raw: Object<sys::CUstream_st>,
+    /// Tells streams apart, as the driver reuses its handles.
+    pub(super) serial: u64,
+    is_owned: bool,
+    capturing: Mutex<Option<Capturing>>,
+}
+
+impl CudaQueue {
+    fn new(context: &Arc<Context>, raw: CUstream, is_owned: bool) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let serial = NEXT.fetch_add(1, Relaxed);
+        Self {
+            context: context.clone(),
+            raw: Object(raw),
+            serial,
+            is_owned,
+            capturing: Mutex::new(None),
+        }
+    }
+
+    pub(super) fn create(context: &Arc<Context>, priority: i32) -> Result<Self> {
+        let (mut raw, flags) = (ptr::null_mut(), StreamFlags::NON_BLOCKING.bits());
+        // SAFETY: `raw` is writable.
+        context
+            .call(|| unsafe { cu!(cuStreamCreateWithPriority(&raw mut raw, flags, priority)) })?;
+        Ok(Self::new(context, raw, true))
+    }
+
+    pub(super) unsafe fn borrow(context: &Arc<Context>, raw: CUstream) -> Result<Self> {
+        if raw.addr() == STREAM_PER_THREAD {
+            return Err(Error::unsupported(
+                "the per-thread default stream, which differs from thread to thread",
+            ));
+        }
+        let raw = if raw.is_null() { ptr::without_provenance_mut(STREAM_LEGACY) } else { raw };
+        let mut owner = ptr::null_mut();
+        // SAFETY: the caller vouches for the stream, and `owner` is writable.
+        context.call(|| unsafe { cu!(cuStreamGetCtx(raw, &raw mut owner)) })?;
+        if !context.is(owner) {
+            return Err(Error::invalid(format!(
+                "stream {raw:p} is not of this device's primary context"
+            )));
+        }
+        Ok(Self::new(context, raw, false))
+    }
+}
+
+type Callback = Box<dyn FnOnce() + Send>;
+
+unsafe extern "C" fn run_callback(_stream: CUstream, status: i32, callback: *mut c_void) {
+    // SAFETY: this is the box that `callback` gave away, and the driver calls us once.
+    let callback = unsafe { Box::from_raw(callback.cast::<Callback>()) };
+    if status == 0 {
+        callback();
+    }
+}
+
+impl Queue for CudaQueue {
+    fn raw(&self) -> *mut c_void {
+        self.raw.0.cast()
+    }
+
+    fn record(&self, signal: &dyn Signal) -> Result<()> {
+        // SAFETY: both objects are alive.
+        self.context
+            .call(|| unsafe { cu!(cuEventRecord(own::<CudaSignal>(signal).raw.0, self.raw.0)) })
+    }
+
+    fn wait(&self, signal: &dyn Signal) -> Result<()> {
+        // SAFETY: both objects are alive.
+        self.context.call(|| unsafe {
+            cu!(cuStreamWaitEvent(self.raw.0, own::<CudaSignal>(signal).raw.0, 0))
+        })
+    }
+
+    fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream is alive.
+        self.context.query(|| unsafe { cu!(cuStreamQuery(self.raw.0)) })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        self.context.call(|| unsafe { cu!(cuStreamSynchronize(self.raw.0)) })
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<Address> {
+        let (mut address, pool) = (0, self.context.pool());
+        // SAFETY: `address` is writable, and the pool and the stream are alive.
+        self.context.call(|| unsafe {
+            cu!(cuMemAllocFromPoolAsync(&raw mut address, bytes, pool, self.raw.0))
+        })?;
+        Ok(address as Address)
+    }
+
+    unsafe fn free(&self, address: Address) -> Result<()> {
+        // SAFETY: the caller vouches for the address.
+        self.context.call(|| unsafe { cu!(cuMemFreeAsync(address as u64, self.raw.0)) })
+    }
+
+    unsafe fn copy(&self, copy: Copy2d) -> Result<()> {
+        let Copy2d { dst, dst_pitch, src, src_pitch, width, rows } = copy;
+        if rows == 1 || (dst_pitch, src_pitch) == (width, width) {
+            // SAFETY: the caller vouches for both ranges. The driver tells by address where each lies.
+            return self.context.call(|| unsafe {
+                cu!(cuMemcpyAsync(dst as u64, src as u64, width * rows, self.raw.0))
+            });
+        }
+        let description = sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            srcHost: ptr::null(),
+            srcDevice: src as u64,
+            srcArray: ptr::null_mut(),
+            srcPitch: src_pitch,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            dstHost: ptr::null_mut(),
+            dstDevice: dst as u64,
+            dstArray: ptr::null_mut(),
+            dstPitch: dst_pitch,
+            WidthInBytes: width,
+            Height: rows,
+        };
+        // SAFETY: as above.
+        self.context.call(|| unsafe { cu!(cuMemcpy2DAsync_v2(&raw const description, self.raw.0)) })
+    }
+
+    unsafe fn fill(&self, address: Address, count: usize, pattern: Pattern) -> Result<()> {
+        let (address, stream) = (address as u64, self.raw.0);
+        // SAFETY: the caller vouches for the range and its alignment.
+        self.context.call(|| unsafe {
+            match pattern {
+                Pattern::One(value) => cu!(cuMemsetD8Async(address, value, count, stream)),
+                Pattern::Two(value) => cu!(cuMemsetD16Async(address, value, count, stream)),
+                Pattern::Four(value) => cu!(cuMemsetD32Async(address, value, count, stream)),
+            }
+        })
+    }
+
+    unsafe fn launch(&self, function: &dyn Function, grid: &Grid, args: &Arguments) -> Result<()> {
+        let Grid { blocks: [x, y, z], threads: [tx, ty, tz], shared_memory } = *grid;
+        let function = own::<CudaFunction>(function).raw.0;
+        let mut parameters: SmallVec<[*mut c_void; 16]> = SmallVec::new();
+        parameters.extend(args.bytes().map(|bytes| bytes.as_ptr().cast_mut().cast()));
+        let (parameters, stream) = (parameters.as_mut_ptr(), self.raw.0);
+        // SAFETY: the caller vouches for the arguments, which the driver only reads, during the call.
+        self.context.call(|| unsafe {
+            cu!(cuLaunchKernel(
+                function,
+                x,
+                y,
+                z,
+                tx,
+                ty,
+                tz,
+                shared_memory,
+                stream,
+                parameters,
+                ptr::null_mut()
+            ))
+        })
+    }
+
+    /// Not `cuLaunchHostFunc`: that is never called after a context's error, which would leak the closure.
+    fn callback(&self, callback: Callback) -> Result<()> {
+        let callback = Box::into_raw(Box::new(callback));
+        // SAFETY: `run_callback` takes the status as an integer, and owns the box if the call succeeds.
+        unsafe {
+            let function = Some(retype(run_callback as unsafe extern "C" fn(_, _, _)));
+            let queued = self
+                .context
+                .call(|| cu!(cuStreamAddCallback(self.raw.0, function, callback.cast(), 0)));
+            queued.inspect_err(|_| drop(Box::from_raw(callback)))
+        }
+    }
+
+    /// In relaxed mode, as the other modes forbid allocations and waits on unrelated streams.
+    fn begin_capture(&self) -> Result<()> {
+        let (capturing, mode) =
+            (Capturing::begin(), sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        // SAFETY: the stream is alive.
+        self.context.call(|| unsafe { cu!(cuStreamBeginCapture_v2(self.raw.0, mode)) })?;
+        *self.capturing.lock() = Some(capturing);
+        Ok(())
+    }
+
+    fn end_capture(&self) -> Result<Box<dyn Executable>> {
+        let _capturing = self.capturing.lock().take();
+        let (context, mut graph, mut executable) =
+            (&self.context, ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the outputs are writable. The executable does not need the graph that it is made from.
+        unsafe {
+            context.call(|| cu!(cuStreamEndCapture(self.raw.0, &raw mut graph)))?;
+            let made =
+                context.call(|| cu!(cuGraphInstantiateWithFlags(&raw mut executable, graph, 0)));
+            context.destroy(|| context.check(cu!(cuGraphDestroy(graph))));
+            made?;
+        }
+        Ok(Box::new(CudaGraph { context: context.clone(), raw: Object(executable) }))
+    }
+}
+
+impl Drop for CudaQueue {
+    fn drop(&mut self) {
+        if self.is_owned {
+            // SAFETY: the stream is ours. The driver keeps it until its work is done.
+            self.context
+                .destroy(|| self.context.check(unsafe { cu!(cuStreamDestroy_v2(self.raw.0)) }));
+        }
+    }
+}
+
+pub(super) struct CudaSignal {
+    context: Arc<Context>,
+    raw: Object<sys::CUevent_st>,
+}
+
+impl CudaSignal {
+    pub(super) fn create(context: &Arc<Context>, timed: bool) -> Result<Self> {
+        use cust::event::EventFlags;
+        let (mut raw, flags) =
+            (ptr::null_mut(), if timed { EventFlags::DEFAULT } else { EventFlags::DISABLE_TIMING });
+        // SAFETY: `raw` is writable.
+        context.call(|| unsafe { cu!(cuEventCreate(&raw mut raw, flags.bits())) })?;
+        Ok(Self { context: context.clone(), raw: Object(raw) })
+    }
+}
+
+impl Signal for CudaSignal {
+    fn is_done(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        self.context.query(|| unsafe { cu!(cuEventQuery(self.raw.0)) })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        self.context.call(|| unsafe { cu!(cuEventSynchronize(self.raw.0)) })
+    }
+
+    fn elapsed_since(&self, start: &dyn Signal) -> Result<Duration> {
+        let (mut milliseconds, start) = (0f32, own::<Self>(start).raw.0);
+        // SAFETY: both events are alive, and the output is writable.
+        self.context.call(|| unsafe {
+            cu!(cuEventElapsedTime(&raw mut milliseconds, start, self.raw.0))
+        })?;
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+}
+
+impl Drop for CudaSignal {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours. The driver keeps it for the waits that are queued on it.
+        self.context.destroy(|| self.context.check(unsafe { cu!(cuEventDestroy_v2(self.raw.0)) }));
+    }
+}
+
+struct CudaGraph {
+    context: Arc<Context>,
+    raw: Object<sys::CUgraphExec_st>,
+}
+
+impl Executable for CudaGraph {
+    unsafe fn replay(&self, queue: &dyn Queue) -> Result<()> {
+        // SAFETY: the caller vouches for what was captured.
+        self.context
+            .call(|| unsafe { cu!(cuGraphLaunch(self.raw.0, own::<CudaQueue>(queue).raw.0)) })
+    }
+}
+
+impl Drop for CudaGraph {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours. The driver keeps it until its launches are done.
+        self.context.destroy(|| self.context.check(unsafe { cu!(cuGraphExecDestroy(self.raw.0)) }));
+    }
+}

@@ -1,0 +1,131 @@
+//! A matrix product, as it crosses the seam: checked, not empty, and with a row-major result.
+
+use super::{Address, Touch};
+
+/// The element types that GEMM takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ElementType {
+    F16,
+    Bf16,
+    F32,
+    F64,
+}
+
+impl ElementType {
+    pub(crate) fn size(self) -> usize {
+        match self {
+            Self::F16 | Self::Bf16 => 2,
+            Self::F32 => 4,
+            Self::F64 => 8,
+        }
+    }
+
+    /// The size of alpha and beta, and of the sums.
+    pub(crate) fn scalar_size(self) -> usize {
+        self.size().max(4)
+    }
+}
+
+/// How `f32` products are formed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Precision {
+    /// All 24 bits of each operand.
+    #[default]
+    Full,
+    /// Operands may be rounded to 11 bits, to use tensor cores. The host backend computes in full.
+    Tf32,
+}
+
+/// A function applied to each entry of a product, after the bias.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Activation {
+    /// `max(x, 0)`.
+    Relu,
+    /// GELU in its tanh form.
+    Gelu,
+}
+
+/// One matrix's layout, in elements. `stride` separates the rows as they are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Operand {
+    pub(crate) transposed: bool,
+    pub(crate) stride: usize,
+    pub(crate) batch_stride: usize,
+}
+
+impl Operand {
+    /// The steps to the next row and to the next column.
+    pub(crate) fn steps(self) -> (usize, usize) {
+        if self.transposed { (1, self.stride) } else { (self.stride, 1) }
+    }
+}
+
+/// Which way a bias vector lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Bias {
+    PerColumn,
+    PerRow,
+}
+
+/// All of a product but its addresses and scalars: c (m×n) from a (m×k) and b (k×n). Only `k` can be
+/// 0, and every count and row stride fits an `i32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct GemmShape {
+    pub(crate) element: ElementType,
+    pub(crate) precision: Precision,
+    pub(crate) m: usize,
+    pub(crate) n: usize,
+    pub(crate) k: usize,
+    pub(crate) batch: usize,
+    pub(crate) a: Operand,
+    pub(crate) b: Operand,
+    pub(crate) c: Operand,
+    pub(crate) bias: Option<Bias>,
+    pub(crate) activation: Option<Activation>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Scalars {
+    Host { alpha: f64, beta: f64 },
+    Device { alpha: Address, beta: Address },
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct GemmCall {
+    pub(crate) shape: GemmShape,
+    pub(crate) scalars: Scalars,
+    pub(crate) a: Address,
+    pub(crate) b: Address,
+    pub(crate) c: Address,
+    /// Used only where the shape has a bias.
+    pub(crate) bias: Address,
+}
+
+impl GemmCall {
+    /// For each operand, the bytes from its first element to its last.
+    pub(crate) fn touches(&self) -> Vec<Touch> {
+        let GemmShape { element, m, n, k, batch, .. } = self.shape;
+        let extent = |operand: Operand, rows: usize, columns: usize| {
+            let (down, across) = operand.steps();
+            let last =
+                (batch - 1) * operand.batch_stride + (rows - 1) * down + (columns - 1) * across;
+            (last + 1) * element.size()
+        };
+        let mut touches = vec![Touch::write(self.c, extent(self.shape.c, m, n))];
+        if k > 0 {
+            touches.push(Touch::read(self.a, extent(self.shape.a, m, k)));
+            touches.push(Touch::read(self.b, extent(self.shape.b, k, n)));
+        }
+        if let Some(bias) = self.shape.bias {
+            let len = if bias == Bias::PerRow { m } else { n };
+            touches.push(Touch::read(self.bias, len * element.size()));
+        }
+        if let Scalars::Device { alpha, beta } = self.scalars {
+            touches
+                .extend([alpha, beta].map(|address| Touch::read(address, element.scalar_size())));
+        }
+        touches
+    }
+}

@@ -1,0 +1,110 @@
+//! Checking mode, below the seam: a lazy scheduler, a race detector, and poison.
+
+mod races;
+mod schedule;
+
+use std::collections::VecDeque;
+use std::ptr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+pub(super) use races::{Clock, Detector};
+
+use self::schedule::Schedule;
+use super::lane::Position;
+use super::memory::Allocation;
+use super::signal::Moment;
+use crate::backend::Address;
+use crate::check::Checker;
+use crate::error::Result;
+use crate::process::HeapBytes;
+
+/// A NaN in every float type.
+pub(crate) const POISON: u8 = 0xFF;
+
+/// Freed memory stays mapped, poisoned and off limits until this much more has been freed.
+const QUARANTINE_BYTES: usize = 64 << 20;
+
+pub(super) struct Checking {
+    pub(super) checker: Checker,
+    pub(super) detector: Mutex<Detector>,
+    schedule: Arc<Schedule>,
+    quarantine: Mutex<Quarantine>,
+}
+
+#[derive(Default)]
+struct Quarantine {
+    blocks: VecDeque<(HeapBytes, usize)>,
+    bytes: usize,
+}
+
+impl Checking {
+    pub(super) fn new(checker: Checker) -> Self {
+        Self {
+            schedule: Arc::new(Schedule::new(checker.seed())),
+            checker,
+            detector: Mutex::default(),
+            quarantine: Mutex::default(),
+        }
+    }
+
+    /// Notes that a lane has new work, and runs it up to `backlog`.
+    pub(super) fn pushed(&self, backlog: &Position) {
+        self.schedule.activate(&backlog.lane);
+        self.schedule.finish(backlog);
+    }
+
+    pub(super) fn expect_callback(&self, position: Position) -> Result<()> {
+        self.schedule.expect_callback(position)
+    }
+
+    pub(super) fn poll(&self, moment: &Moment) -> bool {
+        let done = self.schedule.poll(&moment.position);
+        if done {
+            self.detector.lock().observe(&moment.clock);
+        }
+        done
+    }
+
+    pub(super) fn finish(&self, moment: &Moment) {
+        self.schedule.finish(&moment.position);
+        self.detector.lock().observe(&moment.clock);
+    }
+
+    /// # Safety
+    /// The range is writable, and nothing else uses it.
+    pub(super) unsafe fn allocated(&self, address: Address, bytes: usize) {
+        self.detector.lock().forget_memory(address, bytes);
+        // SAFETY: as above.
+        unsafe { ptr::write_bytes(address as *mut u8, POISON, bytes) };
+    }
+
+    /// Puts an allocation off limits, and gives the work that frees it.
+    pub(super) fn freed(self: &Arc<Self>, allocation: Allocation) -> Box<dyn FnOnce() + Send> {
+        let Allocation { storage, share } = allocation;
+        self.detector.lock().mark_freed(storage.address(), share.bytes);
+        // Weakly, as the schedule holds this work.
+        let checking = Arc::downgrade(self);
+        Box::new(move || {
+            // SAFETY: the storage is ours, and the detector has seen that no access races with this.
+            unsafe { ptr::write_bytes(storage.address() as *mut u8, POISON, share.bytes) };
+            if let Some(checking) = checking.upgrade() {
+                checking.quarantine(storage, share.bytes);
+            }
+            drop(share);
+        })
+    }
+
+    fn quarantine(&self, storage: HeapBytes, bytes: usize) {
+        let mut quarantine = self.quarantine.lock();
+        quarantine.blocks.push_back((storage, bytes));
+        quarantine.bytes += bytes;
+        while quarantine.bytes > QUARANTINE_BYTES
+            && let Some((storage, bytes)) = quarantine.blocks.pop_front()
+        {
+            quarantine.bytes -= bytes;
+            self.detector.lock().forget_memory(storage.address(), bytes);
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! A race detector with vector clocks. It sees streams, events and addresses, and nothing of the
+//! ordering layer. Work is judged as it is queued, so a race is found whatever order it runs in.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::backend::{Address, Touch};
+
+/// For each stream, how many of its operations come before some moment.
+#[derive(Clone, Default)]
+pub(in super::super) struct Clock(FxHashMap<u64, u64>);
+
+impl Clock {
+    fn covers(&self, operation: &Operation) -> bool {
+        self.0.get(&operation.stream).is_some_and(|&count| count >= operation.count)
+    }
+
+    fn join(&mut self, other: &Clock) {
+        for (&stream, &count) in &other.0 {
+            let known = self.0.entry(stream).or_default();
+            *known = count.max(*known);
+        }
+    }
+}
+
+struct Operation {
+    name: String,
+    stream: u64,
+    count: u64,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (operation {} of stream {:#x})", self.name, self.count, self.stream)
+    }
+}
+
+/// A range of bytes that share their last accesses.
+#[derive(Clone, Default)]
+struct Segment {
+    end: Address,
+    write: Option<Arc<Operation>>,
+    reads: Vec<Arc<Operation>>,
+    is_freed: bool,
+}
+
+#[derive(Default)]
+pub(in super::super) struct Detector {
+    clocks: FxHashMap<u64, Clock>,
+    /// What the host has seen complete, and so comes before all that it queues from now on.
+    observed: Clock,
+    segments: BTreeMap<Address, Segment>,
+}
+
+impl Detector {
+    pub(in super::super) fn clock(&self, stream: u64) -> Clock {
+        self.clocks.get(&stream).cloned().unwrap_or_default()
+    }
+
+    pub(in super::super) fn wait(&mut self, stream: u64, awaited: &Clock) {
+        let clock = self.clocks.entry(stream).or_default();
+        clock.join(awaited);
+        let observed = &self.observed.0;
+        clock.0.retain(|other, count| *other == stream || observed.get(other) < Some(count));
+    }
+
+    pub(super) fn observe(&mut self, clock: &Clock) {
+        self.observed.join(clock);
+    }
+
+    pub(in super::super) fn forget_stream(&mut self, stream: u64) {
+        self.clocks.remove(&stream);
+    }
+
+    pub(super) fn forget_memory(&mut self, address: Address, bytes: usize) {
+        for start in self.cover(address, address + bytes) {
+            self.segments.remove(&start);
+        }
+    }
+
+    pub(super) fn mark_freed(&mut self, address: Address, bytes: usize) {
+        self.cover(address, address + bytes);
+        self.segments
+            .range_mut(address..address + bytes)
+            .for_each(|(_, part)| part.is_freed = true);
+    }
+
+    /// Counts an operation, or gives the report of its race with an earlier one.
+    pub(in super::super) fn operation(
+        &mut self,
+        stream: u64,
+        name: &str,
+        touches: &[Touch],
+    ) -> Result<(), String> {
+        let count = self.clocks.entry(stream).or_default().0.entry(stream).or_default();
+        *count += 1;
+        let operation = Arc::new(Operation { name: name.to_owned(), stream, count: *count });
+        touches.iter().try_for_each(|touch| self.access(&operation, touch))
+    }
+
+    fn access(&mut self, operation: &Arc<Operation>, touch: &Touch) -> Result<(), String> {
+        let range = touch.address..touch.address + touch.bytes;
+        self.cover(range.start, range.end);
+        let (clock, observed) = (&self.clocks[&operation.stream], &self.observed);
+        let is_ordered = |earlier: &Operation| clock.covers(earlier) || observed.covers(earlier);
+        let verb = if touch.write { "writes" } else { "reads" };
+        for (start, segment) in self.segments.range_mut(range) {
+            let report = |problem: &str, earlier: &Operation, did: &str| {
+                let bytes = segment.end - start;
+                format!(
+                    "{problem}: {operation} {verb} {bytes} bytes at {start:#x} that {earlier} {did}"
+                )
+            };
+            if let Some(write) = &segment.write {
+                if segment.is_freed {
+                    return Err(report("use after free", write, "freed"));
+                } else if !is_ordered(write) {
+                    return Err(report("race", write, "writes, with no wait between them"));
+                }
+            }
+            if touch.write {
+                if let Some(read) = segment.reads.iter().find(|read| !is_ordered(read)) {
+                    return Err(report("race", read, "reads, with no wait between them"));
+                }
+                segment.reads.clear();
+                segment.write = Some(operation.clone());
+            } else {
+                segment.reads.retain(|read| !is_ordered(read));
+                segment.reads.push(operation.clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes whole segments cover exactly `start..end`, and gives their starts.
+    fn cover(&mut self, start: Address, end: Address) -> Vec<Address> {
+        if start == end {
+            return Vec::new();
+        }
+        self.split(start);
+        self.split(end);
+        let mut starts = Vec::new();
+        let mut at = start;
+        while at < end {
+            let next = self.segments.range(at..end).next().map_or(end, |(&next, _)| next);
+            starts.push(at);
+            at = self.segments.entry(at).or_insert(Segment { end: next, ..Segment::default() }).end;
+        }
+        starts
+    }
+
+    fn split(&mut self, at: Address) {
+        if let Some((_, before)) = self.segments.range_mut(..at).next_back()
+            && before.end > at
+        {
+            let after = before.clone();
+            before.end = at;
+            self.segments.insert(at, after);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const READ: Touch = Touch { address: 100, bytes: 50, write: false };
+    const WRITE: Touch = Touch { address: 140, bytes: 50, write: true };
+
+    #[test]
+    fn unordered_conflicts_name_both_operations() {
+        for (first, second) in [(WRITE, READ), (READ, WRITE), (WRITE, WRITE)] {
+            let mut detector = Detector::default();
+            detector.operation(1, "first", &[first]).unwrap();
+            let report = detector.operation(2, "second", &[second]).unwrap_err();
+            assert!(report.starts_with("race: second (operation 1 of stream 0x2)"), "{report}");
+            assert!(report.contains("at 0x8c that first (operation 1 of stream 0x1)"), "{report}");
+        }
+    }
+
+    #[test]
+    fn reads_and_neighbours_do_not_conflict() {
+        let mut detector = Detector::default();
+        detector.operation(1, "a", &[READ]).unwrap();
+        assert_eq!(detector.operation(2, "b", &[READ]), Ok(()));
+        assert_eq!(
+            detector.operation(3, "c", &[Touch::write(150, 8), Touch::write(92, 8)]),
+            Ok(())
+        );
+    }
+
+    #[test]
+    fn waits_order_transitively_but_only_what_came_before_the_event() {
+        let mut detector = Detector::default();
+        detector.operation(1, "early", &[WRITE]).unwrap();
+        let event = detector.clock(1);
+        detector.operation(1, "late", &[Touch::write(500, 4)]).unwrap();
+        detector.wait(2, &event);
+        detector.wait(3, &detector.clock(2));
+        assert_eq!(detector.operation(3, "reader", &[READ]), Ok(()));
+        assert!(detector.operation(3, "reader", &[Touch::read(500, 4)]).is_err());
+    }
+
+    #[test]
+    fn the_host_orders_what_it_has_seen_complete() {
+        let mut detector = Detector::default();
+        detector.operation(1, "writer", &[WRITE]).unwrap();
+        detector.observe(&detector.clock(1));
+        assert_eq!(detector.operation(2, "reader", &[READ]), Ok(()));
+    }
+
+    #[test]
+    fn freed_memory_is_off_limits_even_in_order() {
+        let mut detector = Detector::default();
+        detector.operation(1, "free", &[WRITE]).unwrap();
+        detector.mark_freed(WRITE.address, WRITE.bytes);
+        assert!(detector.operation(1, "copy", &[READ]).unwrap_err().starts_with("use after free"));
+    }
+}

@@ -1,0 +1,161 @@
+//! Runs queued work only when something waits for it, in an order drawn from a seed.
+//!
+//! A waiter runs its own lane and what that lane waits for, so a consumer that lacks a wait overtakes
+//! its producer. By the seed, steps of other lanes are mixed in.
+//!
+//! Callbacks are the exception, as a program may block in one or wait for one by its own means. Each
+//! runs on a thread, and is waited for only during [`PATIENCE`]. One that nothing waits for is run
+//! once the program has left the backend alone for that long. Only then does timing affect the order.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::Duration;
+
+use fastrand::Rng;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::super::lane::{Head, Item, Lane, Position};
+use crate::error::Result;
+use crate::process;
+
+const PATIENCE: Duration = Duration::from_millis(250);
+
+pub(super) struct Schedule {
+    state: Mutex<State>,
+}
+
+struct State {
+    random: Rng,
+    /// The chance, in 8, that a step is followed by one of an unrelated lane.
+    mixing: u8,
+    active: Vec<Arc<Lane>>,
+    callbacks: VecDeque<Position>,
+    is_watched: bool,
+    was_visited: bool,
+}
+
+impl Schedule {
+    pub(super) fn new(seed: u64) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let mixing = [0, 1, 4, 6][random.u8(..4) as usize];
+        let (active, callbacks) = Default::default();
+        let state =
+            State { random, mixing, active, callbacks, is_watched: false, was_visited: false };
+        Self { state: Mutex::new(state) }
+    }
+
+    fn visit(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        state.was_visited = true;
+        state
+    }
+
+    pub(super) fn activate(&self, lane: &Arc<Lane>) {
+        let mut state = self.visit();
+        if !state.active.iter().any(|active| Arc::ptr_eq(active, lane)) {
+            state.active.retain(|lane| !matches!(lane.head(), Head::Empty));
+            state.active.push(lane.clone());
+        }
+    }
+
+    pub(super) fn finish(&self, target: &Position) {
+        let mut state = self.visit();
+        while !target.is_done() {
+            if let Some(running) = advance(&mut state, target) {
+                MutexGuard::unlocked(&mut state, || running.wait());
+            }
+        }
+    }
+
+    /// Takes a few steps, or none, so that a program that polls gets there in the end.
+    pub(super) fn poll(&self, target: &Position) -> bool {
+        let mut state = self.state.lock();
+        for _ in 0..state.random.u8(..8).saturating_sub(3) {
+            if target.is_done() || advance(&mut state, target).is_some() {
+                break;
+            }
+        }
+        target.is_done()
+    }
+
+    pub(super) fn expect_callback(self: &Arc<Self>, position: Position) -> Result<()> {
+        let mut state = self.visit();
+        if !state.is_watched {
+            let schedule = Arc::downgrade(self);
+            process::spawn("check", move || watch(&schedule))?;
+            state.is_watched = true;
+        }
+        state.callbacks.retain(|callback| !callback.is_done());
+        state.callbacks.push_back(position);
+        Ok(())
+    }
+}
+
+impl Drop for Schedule {
+    /// Lanes that wait for each other would keep each other alive.
+    fn drop(&mut self) {
+        for lane in &self.state.get_mut().active {
+            while lane.pop().is_some() {}
+        }
+    }
+}
+
+/// Takes one step towards `target`, or gives the running callback that stands in the way.
+fn advance(state: &mut MutexGuard<'_, State>, target: &Position) -> Option<Position> {
+    if state.random.u8(..8) < state.mixing && !state.active.is_empty() {
+        let count = state.active.len() as u64;
+        let index = state.random.u64(..count) as usize;
+        let lane = state.active[index].clone();
+        if matches!(lane.head(), Head::Ready) {
+            step(state, lane);
+            return None;
+        }
+    }
+    let mut lane = target.lane.clone();
+    loop {
+        match lane.head() {
+            Head::Waiting(awaited) => lane = awaited.lane,
+            Head::Running(running) => return Some(running),
+            Head::Ready | Head::Empty => break,
+        }
+    }
+    step(state, lane);
+    None
+}
+
+fn step(state: &mut MutexGuard<'_, State>, lane: Arc<Lane>) {
+    match lane.pop() {
+        Some(item @ Item::Callback(_)) => {
+            let Head::Running(running) = lane.head() else {
+                unreachable!("an item was just popped")
+            };
+            match process::spawn("callback", move || lane.execute(item)) {
+                Ok(()) => MutexGuard::unlocked(state, || running.wait_for(PATIENCE)),
+                Err(error) => running.lane.fail(error.to_string()),
+            }
+        }
+        Some(item) => lane.execute(item),
+        None => {}
+    }
+}
+
+/// Runs the callbacks that an idle program may be waiting for.
+fn watch(schedule: &Weak<Schedule>) {
+    loop {
+        thread::sleep(PATIENCE);
+        let Some(schedule) = schedule.upgrade() else { return };
+        let mut state = schedule.state.lock();
+        if std::mem::take(&mut state.was_visited) {
+            continue;
+        }
+        for callback in state.callbacks.clone() {
+            while !callback.is_done() && advance(&mut state, &callback).is_none() {}
+        }
+        state.callbacks.retain(|callback| !callback.is_done());
+        if state.callbacks.is_empty() {
+            state.is_watched = false;
+            return;
+        }
+    }
+}

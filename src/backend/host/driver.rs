@@ -1,0 +1,147 @@
+//! An open host device, as the seam sees it.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::device::HostDevice;
+use super::gemm;
+use super::queue::HostQueue;
+use super::signal::{HostSignal, Recorded};
+use crate::backend::{
+    ALIGNMENT, Address, Capabilities, Driver, GemmCall, Handle, Library, MemoryInfo, Module,
+    Pinned, Queue, Signal, Touch, own,
+};
+use crate::check::Live;
+use crate::error::{Error, Result};
+use crate::process::HeapBytes;
+
+pub(super) struct HostDriver {
+    device: Arc<HostDevice>,
+    capabilities: Capabilities,
+}
+
+impl HostDriver {
+    pub(super) fn new(device: Arc<HostDevice>) -> Self {
+        let versions = match &device.checking {
+            Some(checking) => format!("checking with seed {}", checking.checker.seed()),
+            None => format!("version {}", env!("CARGO_PKG_VERSION")),
+        };
+        // Priorities and the workspace have no effect here, but take the paths they take on a GPU.
+        let capabilities = Capabilities { versions, highest_priority: 5, workspace_bytes: 512 };
+        Self { device, capabilities }
+    }
+}
+
+fn needs_gpu<T>(what: &str) -> Result<T> {
+    Err(Error::unsupported(format!("the host backend has no {what}")))
+}
+
+impl Driver for HostDriver {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn enter(&self) -> Result<Box<dyn Any>> {
+        self.device.call("enter")?;
+        Ok(Box::new(()))
+    }
+
+    fn halt(&self, cause: String) {
+        self.device.core.lose(cause);
+    }
+
+    fn create_queue(&self, _priority: u32) -> Result<Arc<dyn Queue>> {
+        self.device.call("create_stream")?;
+        Ok(Arc::new(HostQueue::new(self.device.clone())))
+    }
+
+    unsafe fn borrow_queue(&self, _raw: *mut c_void) -> Result<Arc<dyn Queue>> {
+        needs_gpu("foreign streams")
+    }
+
+    fn create_signal(&self, timed: bool) -> Result<Box<dyn Signal>> {
+        self.device.call("create_event")?;
+        Ok(Box::new(HostSignal {
+            device: self.device.clone(),
+            timed,
+            recorded: Mutex::new(Recorded::Never),
+            _live: self.device.count("event"),
+        }))
+    }
+
+    fn memory_info(&self) -> Result<MemoryInfo> {
+        self.device.call("memory_info")?;
+        Ok(self.device.memory.info())
+    }
+
+    fn trim(&self) -> Result<()> {
+        self.device.call("trim")
+    }
+
+    fn alloc_pinned(&self, bytes: usize) -> Result<Box<dyn Pinned>> {
+        self.device.call("alloc_pinned")?;
+        let storage = HeapBytes::new(bytes, ALIGNMENT)?;
+        if let Some(checking) = &self.device.checking {
+            // SAFETY: the memory is fresh, so nothing else has its address.
+            unsafe { checking.allocated(storage.address(), bytes) };
+        }
+        Ok(Box::new(HostPinned { storage, _live: self.device.count("pinned allocation") }))
+    }
+
+    /// Devices come in linked pairs, so three or more have both direct and staged copies.
+    fn share_with(&self, peer: u32) -> Result<bool> {
+        self.device.call("share_with")?;
+        Ok(peer / 2 == self.device.id / 2)
+    }
+
+    fn create_handle(&self, library: Library) -> Result<Box<dyn Handle>> {
+        if library != Library::Cublas {
+            return needs_gpu(&format!("{library} handle"));
+        }
+        self.device.call("create_handle")?;
+        Ok(Box::new(HostBlas { _live: self.device.count("handle") }))
+    }
+
+    fn compile(&self, _source: &str, _options: &[&str]) -> Result<Vec<u8>> {
+        needs_gpu("CUDA compiler; use Kernel::from_closure")
+    }
+
+    unsafe fn load_module(&self, _image: &[u8]) -> Result<Box<dyn Module>> {
+        needs_gpu("modules; use Kernel::from_closure")
+    }
+}
+
+struct HostPinned {
+    storage: HeapBytes,
+    _live: Option<Live>,
+}
+
+impl Pinned for HostPinned {
+    fn address(&self) -> Address {
+        self.storage.address()
+    }
+}
+
+/// Stands where cuBLAS does, so that the pool and its workspaces are exercised without a GPU.
+struct HostBlas {
+    _live: Option<Live>,
+}
+
+impl Handle for HostBlas {
+    fn lend(&mut self, _queue: &dyn Queue, _workspace: Option<Touch>) -> Result<*mut c_void> {
+        needs_gpu("cuBLAS handle")
+    }
+
+    unsafe fn gemm(&mut self, queue: &dyn Queue, call: &GemmCall, workspace: Touch) -> Result<()> {
+        let (call, mut touches) = (*call, call.touches());
+        touches.push(workspace);
+        own::<HostQueue>(queue).submit("gemm", "gemm", &touches, move || {
+            // SAFETY: the caller vouches for the operands while this runs.
+            unsafe { gemm::run(&call) };
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,83 @@
+//! The host backend: devices made of threads and host memory.
+//!
+//! Each stream is a [`lane::Lane`] of work with a thread of its own, so a missing wait shows here as
+//! it does on a GPU. In checking mode the lanes have no threads, and [`check`] runs them.
+
+mod check;
+mod device;
+mod driver;
+mod gemm;
+mod kernel;
+mod lane;
+mod memory;
+mod queue;
+mod signal;
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::thread;
+
+pub(crate) use check::POISON;
+pub use kernel::HostCall;
+pub(crate) use kernel::HostFunction;
+
+use self::check::Checking;
+use self::device::HostDevice;
+use self::driver::HostDriver;
+use self::memory::Capacity;
+use super::{Driver, Health, Platform, Properties};
+use crate::config::Settings;
+use crate::error::Result;
+
+/// Launch limits are those of NVIDIA's recent cards, so that tests refuse what a GPU would.
+const MAX_THREADS: u32 = 1024;
+const MAX_SHARED_MEMORY: u32 = 227 << 10;
+
+pub(super) struct HostPlatform {
+    capacities: Vec<Arc<Capacity>>,
+    checking: Option<Arc<Checking>>,
+}
+
+impl HostPlatform {
+    pub(super) fn new(settings: &Settings) -> Self {
+        let capacity = |_| Arc::new(Capacity::new(settings.host_memory));
+        Self {
+            capacities: (0..settings.host_devices).map(capacity).collect(),
+            checking: settings.checker.clone().map(|checker| Arc::new(Checking::new(checker))),
+        }
+    }
+}
+
+impl Platform for HostPlatform {
+    fn device_count(&self) -> u32 {
+        self.capacities.len() as u32
+    }
+
+    fn properties(&self, id: u32) -> Result<Properties> {
+        Ok(Properties {
+            id,
+            name: "host CPU".to_owned(),
+            uuid: format!("GPU-00000000-0000-0000-0000-{id:012x}"),
+            pci_address: None,
+            compute_capability: (0, 0),
+            total_memory: self.capacities[id as usize].total,
+            processors: thread::available_parallelism().map_or(1, NonZero::get) as u32,
+            max_threads_per_block: MAX_THREADS,
+            max_block: [MAX_THREADS, MAX_THREADS, 64],
+            max_grid: [i32::MAX as u32, 65_535, 65_535],
+            max_shared_memory: MAX_SHARED_MEMORY,
+            peak_bandwidth: None,
+        })
+    }
+
+    fn free_memory(&self, id: u32) -> Result<u64> {
+        Ok(self.capacities[id as usize].free())
+    }
+
+    fn open(&self, id: u32, health: Arc<Health>) -> Result<Box<dyn Driver>> {
+        let capacity = self.capacities[id as usize].clone();
+        let device = HostDevice::new(id, health, capacity, self.checking.clone());
+        device.call("open")?;
+        Ok(Box::new(HostDriver::new(device)))
+    }
+}

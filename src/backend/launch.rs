@@ -1,0 +1,117 @@
+//! A kernel launch, as it crosses the seam.
+
+use std::any::Any;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::Address;
+
+/// The blocks and threads of a launch. A grid without blocks launches nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Grid {
+    /// The blocks along each axis.
+    pub blocks: [u32; 3],
+    /// The threads along each axis of a block.
+    pub threads: [u32; 3],
+    /// The bytes of dynamic shared memory of a block.
+    pub shared_memory: u32,
+}
+
+impl Grid {
+    /// A grid without dynamic shared memory.
+    pub fn new(blocks: [u32; 3], threads: [u32; 3]) -> Self {
+        Self { blocks, threads, shared_memory: 0 }
+    }
+
+    /// Enough blocks of 256 threads along x for a thread an element.
+    pub fn linear(elements: usize) -> Self {
+        // Too many saturate at a count that every device refuses.
+        Self::new([u32::try_from(elements.div_ceil(256)).unwrap_or(u32::MAX), 1, 1], [256, 1, 1])
+    }
+
+    /// The same grid with `bytes` of dynamic shared memory a block.
+    #[must_use]
+    pub fn with_shared_memory(self, bytes: u32) -> Self {
+        Self { shared_memory: bytes, ..self }
+    }
+}
+
+/// Bytes that a piece of work reads or writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Touch {
+    pub(crate) address: Address,
+    pub(crate) bytes: usize,
+    pub(crate) write: bool,
+}
+
+impl Touch {
+    pub(crate) fn read(address: Address, bytes: usize) -> Self {
+        Self { address, bytes, write: false }
+    }
+
+    pub(crate) fn write(address: Address, bytes: usize) -> Self {
+        Self { address, bytes, write: true }
+    }
+}
+
+/// A kernel's arguments, in order.
+#[derive(Clone, Default)]
+pub(crate) struct Arguments {
+    list: SmallVec<[Argument; 8]>,
+    values: SmallVec<[u8; 64]>,
+}
+
+#[derive(Clone)]
+enum Argument {
+    Buffer(Touch),
+    Value(Range<usize>),
+}
+
+impl Arguments {
+    #[inline]
+    pub(crate) fn push_buffer(&mut self, touch: Touch) {
+        self.list.push(Argument::Buffer(touch));
+    }
+
+    #[inline]
+    pub(crate) fn push_value(&mut self, bytes: &[u8]) {
+        self.list.push(Argument::Value(self.values.len()..self.values.len() + bytes.len()));
+        self.values.extend_from_slice(bytes);
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.list.len()
+    }
+
+    /// Each argument as the kernel receives it: a buffer's address, or a value's bytes.
+    #[inline]
+    pub(crate) fn bytes(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        self.list.iter().map(|argument| match argument {
+            Argument::Buffer(touch) => bytemuck::bytes_of(&touch.address),
+            Argument::Value(range) => &self.values[range.clone()],
+        })
+    }
+
+    /// For each argument, what it touches if it is a buffer.
+    pub(crate) fn buffers(&self) -> impl Iterator<Item = Option<Touch>> {
+        self.list.iter().map(|argument| match argument {
+            Argument::Buffer(touch) => Some(*touch),
+            Argument::Value(_) => None,
+        })
+    }
+}
+
+/// A kernel.
+pub(crate) trait Function: Any + Send + Sync {
+    fn limits(&self) -> &FunctionLimits;
+}
+
+/// A kernel's own limits, which may be below the device's.
+pub(crate) struct FunctionLimits {
+    pub(crate) max_threads: u32,
+    pub(crate) max_shared_memory: u32,
+    /// The size of each parameter, where the backend can tell.
+    pub(crate) parameters: Option<Vec<usize>>,
+}

@@ -1,0 +1,219 @@
+//! The one seam. A backend does what it is told: validation, ordering and caching lie above.
+//!
+//! Every object is released by dropping it, and keeps its device alive until then. A failed call has
+//! queued nothing, unless it lost the device.
+#![allow(unsafe_code)]
+
+#[cfg(feature = "cuda")]
+mod cuda;
+mod gemm;
+mod health;
+pub(crate) mod host;
+mod launch;
+mod properties;
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use gemm::{Activation, ElementType, Precision};
+pub(crate) use gemm::{Bias, GemmCall, GemmShape, Operand, Scalars};
+pub(crate) use health::Health;
+pub use launch::Grid;
+pub(crate) use launch::{Arguments, Function, FunctionLimits, Touch};
+pub use properties::Properties;
+
+use crate::config::{Backend, Settings};
+use crate::error::Result;
+use crate::process::life;
+
+/// Device memory and pinned memory share the process's address space.
+pub(crate) type Address = usize;
+
+/// Every allocation, on the device or pinned, starts at a multiple of this.
+pub(crate) const ALIGNMENT: usize = 256;
+
+pub(crate) fn start(settings: &Settings) -> Result<Box<dyn Platform>> {
+    life::watch_fork();
+    match settings.backend {
+        Backend::Host => Ok(Box::new(host::HostPlatform::new(settings))),
+        #[cfg(feature = "cuda")]
+        Backend::Cuda => Ok(Box::new(cuda::CudaPlatform::start()?)),
+        #[cfg(not(feature = "cuda"))]
+        Backend::Cuda => {
+            Err(crate::Error::unsupported("the cuda backend needs the cargo feature `cuda`"))
+        }
+    }
+}
+
+/// The devices of a backend. Ids are below `device_count`; only `open` makes a context.
+pub(crate) trait Platform: Send + Sync {
+    fn device_count(&self) -> u32;
+    fn properties(&self, id: u32) -> Result<Properties>;
+    fn free_memory(&self, id: u32) -> Result<u64>;
+    fn open(&self, id: u32, health: Arc<Health>) -> Result<Box<dyn Driver>>;
+}
+
+/// What is known of a device only once it is open.
+pub(crate) struct Capabilities {
+    pub(crate) versions: String,
+    pub(crate) highest_priority: u32,
+    pub(crate) workspace_bytes: usize,
+}
+
+pub(crate) struct MemoryInfo {
+    pub(crate) free: u64,
+    pub(crate) reserved: u64,
+    pub(crate) peak_reserved: u64,
+}
+
+/// An open device.
+pub(crate) trait Driver: Send + Sync {
+    fn capabilities(&self) -> &Capabilities;
+    /// Makes the device current on this thread, for others' calls, until the result is dropped.
+    fn enter(&self) -> Result<Box<dyn Any>>;
+    /// Returns once no queued work can touch memory any more.
+    fn halt(&self, cause: String);
+
+    fn create_queue(&self, priority: u32) -> Result<Arc<dyn Queue>>;
+    /// # Safety
+    /// `raw` is a stream that outlives the result.
+    unsafe fn borrow_queue(&self, raw: *mut c_void) -> Result<Arc<dyn Queue>>;
+    fn create_signal(&self, timed: bool) -> Result<Box<dyn Signal>>;
+
+    fn memory_info(&self) -> Result<MemoryInfo>;
+    /// Returns the memory of completed frees to the system.
+    fn trim(&self) -> Result<()>;
+    fn alloc_pinned(&self, bytes: usize) -> Result<Box<dyn Pinned>>;
+    /// Lets `peer` copy to and from this device's memory directly, if it can.
+    fn share_with(&self, peer: u32) -> Result<bool>;
+
+    fn create_handle(&self, library: Library) -> Result<Box<dyn Handle>>;
+    fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>>;
+    /// # Safety
+    /// `image` is PTX, or a well-formed cubin or fatbin.
+    unsafe fn load_module(&self, image: &[u8]) -> Result<Box<dyn Module>>;
+}
+
+/// A stream. Dropping it lets queued work finish.
+///
+/// # Safety
+/// The unsafe methods need every address that they are given to be allocated, in bounds and free of
+/// conflicting access from the time the work may start until it ends.
+pub(crate) trait Queue: Any + Send + Sync {
+    fn raw(&self) -> *mut c_void;
+    fn record(&self, signal: &dyn Signal) -> Result<()>;
+    /// Later work waits for what `signal` was last recorded behind, as of this call.
+    fn wait(&self, signal: &dyn Signal) -> Result<()>;
+    fn is_idle(&self) -> Result<bool>;
+    fn synchronize(&self) -> Result<()>;
+
+    /// The memory may be used by work that is ordered after this call.
+    fn alloc(&self, bytes: usize) -> Result<Address>;
+    unsafe fn free(&self, address: Address) -> Result<()>;
+
+    unsafe fn copy(&self, copy: Copy2d) -> Result<()>;
+    unsafe fn fill(&self, address: Address, count: usize, pattern: Pattern) -> Result<()>;
+    unsafe fn launch(&self, function: &dyn Function, grid: &Grid, args: &Arguments) -> Result<()>;
+    /// `callback` runs once, or is dropped if the device is lost first.
+    fn callback(&self, callback: Box<dyn FnOnce() + Send>) -> Result<()>;
+
+    /// Work on this queue, and on those that wait for it, is recorded instead of run.
+    fn begin_capture(&self) -> Result<()>;
+    fn end_capture(&self) -> Result<Box<dyn Executable>>;
+}
+
+/// An event.
+pub(crate) trait Signal: Any + Send + Sync {
+    fn is_done(&self) -> Result<bool>;
+    fn synchronize(&self) -> Result<()>;
+    /// Both are timed and done. Zero if `start` came later.
+    fn elapsed_since(&self, start: &dyn Signal) -> Result<Duration>;
+}
+
+/// Initialised host memory that every device can copy to and from without the host's help.
+pub(crate) trait Pinned: Send + Sync {
+    fn address(&self) -> Address;
+}
+
+/// A captured graph. Dropping it lets replays finish.
+pub(crate) trait Executable: Send + Sync {
+    /// # Safety
+    /// As for [`Queue`], for everything that was captured.
+    unsafe fn replay(&self, queue: &dyn Queue) -> Result<()>;
+}
+
+/// Loaded kernels. It must outlive their launches.
+pub(crate) trait Module: Send + Sync {
+    fn function(&self, name: &str) -> Result<Box<dyn Function>>;
+}
+
+/// A library's handle.
+pub(crate) trait Handle: Send {
+    /// Binds the handle to `queue` and `workspace`, resets its modes, and gives it out.
+    fn lend(&mut self, queue: &dyn Queue, workspace: Option<Touch>) -> Result<*mut c_void>;
+    /// # Safety
+    /// As for [`Queue`]. The handle is one of [`Library::Cublas`].
+    unsafe fn gemm(&mut self, queue: &dyn Queue, call: &GemmCall, workspace: Touch) -> Result<()>;
+}
+
+/// A library whose handles are pooled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Library {
+    /// A `cublasHandle_t`.
+    Cublas,
+    /// A `cublasLtHandle_t`.
+    CublasLt,
+    /// A `cudnnHandle_t`.
+    Cudnn,
+    /// A `cusparseHandle_t`.
+    Cusparse,
+}
+
+impl Library {
+    pub(crate) const ALL: [Self; 4] = [Self::Cublas, Self::CublasLt, Self::Cudnn, Self::Cusparse];
+}
+
+impl fmt::Display for Library {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Cublas => "cuBLAS",
+            Self::CublasLt => "cuBLASLt",
+            Self::Cudnn => "cuDNN",
+            Self::Cusparse => "cuSPARSE",
+        })
+    }
+}
+
+/// `rows` runs of `width` bytes, a pitch apart on each side.
+#[derive(Clone, Copy)]
+pub(crate) struct Copy2d {
+    pub(crate) dst: Address,
+    pub(crate) dst_pitch: usize,
+    pub(crate) src: Address,
+    pub(crate) src_pitch: usize,
+    pub(crate) width: usize,
+    pub(crate) rows: usize,
+}
+
+impl Copy2d {
+    pub(crate) fn contiguous(dst: Address, src: Address, bytes: usize) -> Self {
+        Self { dst, dst_pitch: bytes, src, src_pitch: bytes, width: bytes, rows: 1 }
+    }
+}
+
+/// What a fill repeats. The address is a multiple of its size.
+#[derive(Clone, Copy)]
+pub(crate) enum Pattern {
+    One(u8),
+    Two(u16),
+    Four(u32),
+}
+
+/// Gives a backend its own type back. Objects of two managers never meet: that is checked above.
+fn own<T: Any>(object: &dyn Any) -> &T {
+    object.downcast_ref().expect("an object of another backend")
+}

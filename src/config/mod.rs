@@ -1,0 +1,160 @@
+//! Settings: what the program asks for, then the environment, then the defaults.
+
+mod environment;
+
+use std::fmt;
+use std::num::NonZero;
+use std::thread;
+
+use crate::check::Checker;
+use crate::error::{Error, Result};
+
+pub(crate) use environment::local_rank;
+
+/// What does the work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// NVIDIA GPUs. Needs the cargo feature `cuda`.
+    Cuda,
+    /// Devices made of threads and host memory.
+    Host,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Cuda => "cuda",
+            Self::Host => "host",
+        })
+    }
+}
+
+/// A manager's settings. What is not set here comes from the environment variable that each method
+/// names, or else has its default. Bad values are reported by the first call that needs a device.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+#[must_use]
+pub struct Config {
+    backend: Option<Backend>,
+    memory_limit: Option<u64>,
+    pinned_limit: Option<u64>,
+    copy_threads: Option<usize>,
+    host_devices: Option<u32>,
+    host_memory: Option<u64>,
+    checker: Option<Checker>,
+}
+
+impl Config {
+    /// `GPU_MANAGER_BACKEND`. The default is `cuda` if that feature was built, else `host`.
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend: Some(backend), ..self }
+    }
+
+    /// `GPU_MANAGER_MEMORY_LIMIT`: the bytes that buffers, workspaces and caches may take on each
+    /// device. The default is all of the device's memory.
+    pub fn memory_limit(self, bytes: u64) -> Self {
+        Self { memory_limit: Some(bytes), ..self }
+    }
+
+    /// `GPU_MANAGER_PINNED_LIMIT`: the bytes of pinned memory pooled for each device, half for
+    /// staging and half for downloads and small pinned buffers. 256 MiB by default, 8 KiB at least.
+    pub fn pinned_limit(self, bytes: u64) -> Self {
+        Self { pinned_limit: Some(bytes), ..self }
+    }
+
+    /// `GPU_MANAGER_COPY_THREADS`: the threads that help the calling one with a large copy, at most
+    /// 256; 0 turns them off. The default follows the cores that the process may use.
+    pub fn copy_threads(self, threads: usize) -> Self {
+        Self { copy_threads: Some(threads), ..self }
+    }
+
+    /// `GPU_MANAGER_HOST_DEVICES`: how many devices the host backend has, 1 (the default) to 64.
+    pub fn host_devices(self, count: u32) -> Self {
+        Self { host_devices: Some(count), ..self }
+    }
+
+    /// `GPU_MANAGER_HOST_MEMORY`: the bytes of memory of each host device. 16 GiB by default.
+    pub fn host_memory(self, bytes: u64) -> Self {
+        Self { host_memory: Some(bytes), ..self }
+    }
+
+    /// `GPU_MANAGER_CHECK=<seed>`: runs on the host backend, in [checking mode](crate::check).
+    pub fn checker(self, checker: Checker) -> Self {
+        Self { checker: Some(checker), ..self }
+    }
+
+    pub(crate) fn resolve(&self) -> Result<Settings> {
+        self.resolve_with(environment::config()?)
+    }
+
+    fn resolve_with(&self, environment: &Config) -> Result<Settings> {
+        // What the program sets wins over a variable that contradicts it.
+        let asked = self.backend.or(self.checker.as_ref().map(|_| Backend::Host));
+        let seed = environment.checker.as_ref().filter(|_| asked != Some(Backend::Cuda));
+        let checker = self.checker.clone().or(seed.map(|checker| Checker::new(checker.seed())));
+        let backend = match (asked.or(environment.backend), &checker) {
+            (Some(Backend::Cuda), Some(_)) => {
+                return Err(Error::setting(
+                    "check",
+                    "checking mode needs the host backend, not cuda",
+                ));
+            }
+            (Some(backend), _) => backend,
+            (None, Some(_)) => Backend::Host,
+            (None, None) => default_backend(),
+        };
+        // Helpers would make checking mode's order depend on timing.
+        let default_threads = if checker.is_some() { 0 } else { default_copy_threads() };
+        let copy_threads =
+            self.copy_threads.or(environment.copy_threads).unwrap_or(default_threads);
+        let pinned_limit = self.pinned_limit.or(environment.pinned_limit).unwrap_or(256 << 20);
+        let host_devices = self.host_devices.or(environment.host_devices).unwrap_or(1);
+        Ok(Settings {
+            backend,
+            memory_limit: self.memory_limit.or(environment.memory_limit),
+            pinned_limit: within("pinned_limit", pinned_limit, 8 << 10, isize::MAX as u64)?
+                as usize,
+            copy_threads: within("copy_threads", copy_threads, 0, 256)?,
+            host_devices: within("host_devices", host_devices, 1, 64)?,
+            host_memory: self.host_memory.or(environment.host_memory).unwrap_or(16 << 30),
+            checker,
+        })
+    }
+}
+
+fn default_backend() -> Backend {
+    if cfg!(feature = "cuda") {
+        return Backend::Cuda;
+    }
+    log::warn!("using the host backend, not a GPU: this build lacks the cargo feature `cuda`");
+    Backend::Host
+}
+
+/// With the caller, three cores in four. More than twelve only contend for memory.
+fn default_copy_threads() -> usize {
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    (cores * 3).div_ceil(4).min(12) - 1
+}
+
+fn within<T: PartialOrd + fmt::Display>(name: &str, value: T, least: T, most: T) -> Result<T> {
+    if value < least {
+        Err(Error::setting(name, format!("{value} is less than {least}")))
+    } else if value > most {
+        Err(Error::setting(name, format!("{value} is more than {most}")))
+    } else {
+        Ok(value)
+    }
+}
+
+/// The settings in force.
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub(crate) backend: Backend,
+    pub(crate) memory_limit: Option<u64>,
+    pub(crate) pinned_limit: usize,
+    pub(crate) copy_threads: usize,
+    pub(crate) host_devices: u32,
+    pub(crate) host_memory: u64,
+    pub(crate) checker: Option<Checker>,
+}

@@ -1,0 +1,72 @@
+//! What identifies a buffer or a stream to a person.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::panic::Location;
+use std::ptr;
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
+
+use bytesize::ByteSize;
+use parking_lot::Mutex;
+
+/// A name that the user may give. It displays quoted and escaped, after a space, or not at all.
+#[derive(Default)]
+pub(crate) struct Label {
+    is_set: AtomicBool,
+    text: Mutex<String>,
+}
+
+impl Label {
+    pub(crate) fn set(&self, text: &str) {
+        text.clone_into(&mut self.text.lock());
+        self.is_set.store(true, Relaxed);
+    }
+
+    pub(crate) fn get(&self) -> Option<String> {
+        self.is_set.load(Relaxed).then(|| self.text.lock().clone())
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.get().map_or(Ok(()), |text| write!(f, " {text:?}"))
+    }
+}
+
+/// A block's size, label and place of allocation. Reuse rewrites it without taking a lock.
+pub(crate) struct Tag {
+    pub(crate) bytes: usize,
+    pub(crate) label: Label,
+    place: AtomicPtr<Location<'static>>,
+}
+
+impl Tag {
+    pub(crate) fn new(bytes: usize, place: &'static Location<'static>) -> Self {
+        let place = AtomicPtr::new(ptr::from_ref(place).cast_mut());
+        Self { bytes, label: Label::default(), place }
+    }
+
+    #[inline]
+    pub(crate) fn reuse(&self, place: &'static Location<'static>) {
+        self.place.store(ptr::from_ref(place).cast_mut(), Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn retire(&self) {
+        self.place.store(ptr::null_mut(), Relaxed);
+        self.label.is_set.store(false, Relaxed);
+    }
+
+    /// Where the block was allocated, or `None` while it lies in a cache.
+    pub(crate) fn place(&self) -> Option<&'static Location<'static>> {
+        // SAFETY: the pointer is null or was made from a `&'static Location`.
+        unsafe { self.place.load(Relaxed).as_ref() }
+    }
+}
+
+impl fmt::Display for Tag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "buffer{} of {}", self.label, ByteSize(self.bytes as u64))?;
+        self.place().map_or(Ok(()), |place| write!(f, " from {}:{}", place.file(), place.line()))
+    }
+}

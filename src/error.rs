@@ -1,0 +1,264 @@
+//! The one error type, and the causes it can carry.
+
+use std::fmt;
+use std::panic::Location;
+
+use bytesize::ByteSize;
+
+/// The result of every call that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failed call: its name, the cause, and the caller's file and line.
+///
+/// `Debug` prints the same line as `Display`, so `fn main() -> Result<()>` reads well.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    call: Option<(&'static str, &'static Location<'static>)>,
+}
+
+/// Why a call failed. Each variant's fields are the ones its message shows.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum ErrorKind {
+    /// A setting, in [`Config`](crate::Config) or the environment, is unknown or has a bad value.
+    #[error("bad setting {name}: {reason}")]
+    #[non_exhaustive]
+    Setting { name: String, reason: String },
+
+    /// The driver is missing or shows no GPU.
+    #[error("no usable GPU: {cause}; set GPU_MANAGER_BACKEND=host to run without one")]
+    #[non_exhaustive]
+    NoDevice { cause: String },
+
+    /// The current device has not been opened.
+    #[error("no device is open: call init_device first")]
+    NotInitialized,
+
+    /// The object is from before `release_device`.
+    #[error("device {device} was released: call init_device and make new streams and buffers")]
+    #[non_exhaustive]
+    Released { device: u32 },
+
+    /// No device has this id.
+    #[error("device id {id} is out of range: the device count is {count}")]
+    #[non_exhaustive]
+    DeviceOutOfRange { id: u32, count: u32 },
+
+    /// The current device is chosen once, until release.
+    #[error("device {chosen} is already the current one: release it before choosing {asked}")]
+    #[non_exhaustive]
+    DeviceAlreadyChosen { chosen: u32, asked: u32 },
+
+    /// One operation was given objects of two devices or two managers.
+    #[error("an operand belongs to {found}, but the work is for {expected}")]
+    #[non_exhaustive]
+    DeviceMismatch { expected: String, found: String },
+
+    /// The two sides of a copy differ in length.
+    #[error("lengths differ: the destination has {destination} elements, the source {from}")]
+    #[non_exhaustive]
+    LengthMismatch { destination: usize, from: usize },
+
+    /// A view reaches past its buffer.
+    #[error("the view {start}..{end} does not fit a buffer of {len} elements")]
+    #[non_exhaustive]
+    OutOfBounds { start: usize, end: usize, len: usize },
+
+    /// A size does not fit the type that has to hold it.
+    #[error("size overflows: {what}")]
+    #[non_exhaustive]
+    Overflow { what: String },
+
+    /// Shapes, strides or other arguments do not go together.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    InvalidArgument { reason: String },
+
+    /// Device memory is short even after every cache was emptied. Sizes are in bytes.
+    #[error(
+        "out of memory on device {device}: asked for {}; {} in use, {} cached, {} free, limit {}{largest}",
+        ByteSize(*requested), ByteSize(*in_use), ByteSize(*cached), ByteSize(*free), ByteSize(*limit)
+    )]
+    #[non_exhaustive]
+    OutOfMemory {
+        device: u32,
+        requested: u64,
+        in_use: u64,
+        cached: u64,
+        free: u64,
+        limit: u64,
+        largest: String,
+    },
+
+    /// Something other than a device buffer could not be had: host memory, a thread, a handle.
+    #[error("out of resources: {cause}")]
+    #[non_exhaustive]
+    Exhausted { cause: String },
+
+    /// The device takes no more work. `cause` is the first failure seen.
+    #[error("device lost (device {device}): {cause}")]
+    #[non_exhaustive]
+    DeviceLost { device: u32, cause: String },
+
+    /// The driver or a library refused a call. `text` is its own name and text for `code`.
+    #[error("{function} failed with code {code}: {text}")]
+    #[non_exhaustive]
+    Driver { function: &'static str, code: i32, text: String },
+
+    /// This backend or device cannot do what was asked.
+    #[error("unsupported: {what}")]
+    #[non_exhaustive]
+    Unsupported { what: String },
+
+    /// An optional library, or a symbol of it, could not be loaded.
+    #[error("{library} could not be loaded; tried {tried}")]
+    #[non_exhaustive]
+    MissingLibrary { library: &'static str, tried: String },
+
+    /// A kernel's source or PTX was rejected.
+    #[error("the module does not compile:\n{log}")]
+    #[non_exhaustive]
+    Compile { log: String },
+
+    /// The module has no kernel of this name.
+    #[error("the module has no kernel named {name:?}; CUDA C kernels need extern \"C\"")]
+    #[non_exhaustive]
+    KernelNotFound { name: String },
+
+    /// A capture cannot hold this call, or has ended badly.
+    #[error("capture: {reason}")]
+    #[non_exhaustive]
+    Capture { reason: &'static str },
+
+    /// Something else holds what the call needs.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    InUse { reason: &'static str },
+
+    /// The library was called from code that it was running.
+    #[error("the library cannot be called from inside `run`, a callback or a host kernel")]
+    Reentered,
+
+    /// The process is a `fork` of one that had started a backend.
+    #[error("this process was forked after a backend had started: fork first, or use exec")]
+    Forked,
+
+    /// The process has begun to exit.
+    #[error("the process is exiting")]
+    Exiting,
+}
+
+impl Error {
+    /// The cause.
+    pub fn kind(&self) -> &ErrorKind {
+        &self.0.kind
+    }
+
+    /// Where the failed call was made.
+    pub fn location(&self) -> Option<&'static Location<'static>> {
+        self.0.call.map(|(_, place)| place)
+    }
+
+    /// Names the call, unless one nearer to the cause is named already.
+    #[cold]
+    pub(crate) fn at(mut self, call: &'static str, place: &'static Location<'static>) -> Self {
+        self.0.call.get_or_insert((call, place));
+        self
+    }
+
+    #[cold]
+    pub(crate) fn invalid(reason: impl Into<String>) -> Self {
+        ErrorKind::InvalidArgument { reason: reason.into() }.into()
+    }
+
+    #[cold]
+    pub(crate) fn overflow(what: impl Into<String>) -> Self {
+        ErrorKind::Overflow { what: what.into() }.into()
+    }
+
+    #[cold]
+    pub(crate) fn unsupported(what: impl Into<String>) -> Self {
+        ErrorKind::Unsupported { what: what.into() }.into()
+    }
+
+    #[cold]
+    pub(crate) fn exhausted(cause: impl Into<String>) -> Self {
+        ErrorKind::Exhausted { cause: cause.into() }.into()
+    }
+
+    #[cold]
+    pub(crate) fn setting(name: impl Into<String>, reason: impl Into<String>) -> Self {
+        ErrorKind::Setting { name: name.into(), reason: reason.into() }.into()
+    }
+
+    #[cold]
+    pub(crate) fn capture(reason: &'static str) -> Self {
+        ErrorKind::Capture { reason }.into()
+    }
+
+    pub(crate) fn is_exhausted(&self) -> bool {
+        matches!(self.kind(), ErrorKind::Exhausted { .. })
+    }
+}
+
+impl From<ErrorKind> for Error {
+    #[cold]
+    fn from(kind: ErrorKind) -> Self {
+        Self(Box::new(Details { kind, call: None }))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.call {
+            Some((call, place)) => {
+                write!(f, "{call}: {} (at {}:{})", self.0.kind, place.file(), place.line())
+            }
+            None => self.0.kind.fmt(f),
+        }
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// The error of a call that takes its argument by value. It hands the argument back, and `?`
+/// turns it into an [`Error`].
+#[non_exhaustive]
+pub struct Rejected<T> {
+    /// Why the call failed.
+    pub error: Error,
+    /// The argument, unchanged.
+    pub value: T,
+}
+
+impl<T> From<Rejected<T>> for Error {
+    fn from(rejected: Rejected<T>) -> Self {
+        rejected.error
+    }
+}
+
+impl<T> fmt::Display for Rejected<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<T> fmt::Debug for Rejected<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<T> std::error::Error for Rejected<T> {}

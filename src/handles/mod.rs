@@ -1,0 +1,126 @@
+//! One pool type for the handles of every library.
+//!
+//! A pool grows only when all its handles are out, so a program with one thread has one. Handles
+//! belong to no thread or stream. A workspace is an ordinary allocation on the stream of each lease.
+
+use std::borrow::Borrow;
+use std::panic::Location;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::backend::{Handle, Library};
+use crate::error::Result;
+use crate::memory::{Cache, Memory, OwnedBlock, Region};
+use crate::order::Timeline;
+
+/// The size of one library's pool of handles.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HandleCounts {
+    /// The handles made so far. They last until the device is released.
+    pub made: usize,
+    /// Those that are leased.
+    pub in_use: usize,
+}
+
+pub(crate) struct Handles {
+    memory: Arc<Memory>,
+    pools: [Mutex<Pool>; Library::ALL.len()],
+}
+
+#[derive(Default)]
+struct Pool {
+    idle: Vec<Box<dyn Handle>>,
+    made: usize,
+}
+
+impl Handles {
+    pub(crate) fn new(memory: Arc<Memory>) -> Self {
+        Self { memory, pools: Default::default() }
+    }
+
+    fn pool(&self, library: Library) -> &Mutex<Pool> {
+        &self.pools[library as usize]
+    }
+
+    #[cold]
+    fn create(&self, library: Library) -> Result<Box<dyn Handle>> {
+        let device = &self.memory.device;
+        let handle = self.memory.with_recovery(|| device.driver.create_handle(library))?;
+        self.pool(library).lock().made += 1;
+        log::debug!("device {}: made {library} handle {}", device.id(), self.counts(library).made);
+        Ok(handle)
+    }
+
+    /// Makes the handle that a program with one thread shares.
+    pub(crate) fn prime(&self, library: Library) -> Result<()> {
+        let handle = self.create(library)?;
+        self.pool(library).lock().idle.push(handle);
+        Ok(())
+    }
+
+    pub(crate) fn counts(&self, library: Library) -> HandleCounts {
+        let pool = self.pool(library).lock();
+        HandleCounts { made: pool.made, in_use: pool.made - pool.idle.len() }
+    }
+
+    /// Call once the device is marked as released. Leased handles are destroyed as they come back.
+    pub(crate) fn destroy_idle(&self) {
+        for pool in &self.pools {
+            let pool = &mut pool.lock();
+            let idle = std::mem::take(&mut pool.idle);
+            pool.made -= idle.len();
+            parking_lot::MutexGuard::unlocked(pool, || drop(idle));
+        }
+    }
+}
+
+/// A handle that is out of its pool, with its workspace if the library takes one.
+pub(crate) struct Lease<H: Borrow<Handles>> {
+    handles: H,
+    library: Library,
+    handle: Option<Box<dyn Handle>>,
+    workspace: Option<OwnedBlock>,
+}
+
+impl<H: Borrow<Handles>> Lease<H> {
+    /// Leases a handle for work on `timeline`, whose memory comes from `cache`.
+    #[inline]
+    pub(crate) fn new(
+        handles: H,
+        library: Library,
+        (cache, timeline): (&Arc<Cache>, &Timeline),
+        place: &'static Location<'static>,
+    ) -> Result<Self> {
+        let bytes = timeline.device.driver.capabilities().workspace_bytes;
+        let workspace =
+            (library == Library::Cublas).then(|| cache.alloc_for(timeline, bytes, place));
+        let workspace = workspace.transpose()?;
+        let pools: &Handles = handles.borrow();
+        let idle = pools.pool(library).lock().idle.pop();
+        let handle = idle.map_or_else(|| pools.create(library), Ok)?;
+        Ok(Self { handles, library, handle: Some(handle), workspace })
+    }
+
+    pub(crate) fn library(&self) -> Library {
+        self.library
+    }
+
+    #[inline]
+    pub(crate) fn parts(&mut self) -> (&mut dyn Handle, Option<Region<'_>>) {
+        let handle = self.handle.as_deref_mut().expect("only `drop` takes the handle");
+        (handle, self.workspace.as_ref().map(|block| block.region(block.bytes)))
+    }
+}
+
+impl<H: Borrow<Handles>> Drop for Lease<H> {
+    #[inline]
+    fn drop(&mut self) {
+        let handles: &Handles = self.handles.borrow();
+        handles.pool(self.library).lock().idle.extend(self.handle.take());
+        if handles.memory.device.health.is_released() {
+            handles.destroy_idle();
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! DLPack's C structures, as of its version 1.
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+
+use crate::error::{Error, Result};
+
+pub(super) const DEVICE_CPU: i32 = 1;
+pub(super) const DEVICE_CUDA: i32 = 2;
+const FLAG_READ_ONLY: u64 = 1;
+
+/// Which of DLPack's two structures a pointer is to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Abi {
+    /// `DLManagedTensorVersioned`, in a Python capsule named `dltensor_versioned`.
+    Versioned,
+    /// `DLManagedTensor`, in a Python capsule named `dltensor`.
+    Legacy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct DataType {
+    pub(super) code: u8,
+    pub(super) bits: u8,
+    pub(super) lanes: u16,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Tensor {
+    pub(super) data: *mut c_void,
+    pub(super) device_type: i32,
+    pub(super) device_id: i32,
+    pub(super) ndim: i32,
+    pub(super) dtype: DataType,
+    pub(super) shape: *mut i64,
+    pub(super) strides: *mut i64,
+    pub(super) byte_offset: u64,
+}
+
+type Deleter = unsafe extern "C" fn(*mut c_void);
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Legacy {
+    tensor: Tensor,
+    context: *mut c_void,
+    deleter: Option<Deleter>,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Versioned {
+    version: [u32; 2],
+    context: *mut c_void,
+    deleter: Option<Deleter>,
+    flags: u64,
+    tensor: Tensor,
+}
+
+/// Either structure, for an export to start with.
+#[repr(C)]
+pub(super) union Header {
+    legacy: Legacy,
+    versioned: Versioned,
+}
+
+impl Header {
+    pub(super) fn new(abi: Abi, tensor: Tensor, deleter: Deleter) -> Self {
+        let (context, deleter) = (std::ptr::null_mut(), Some(deleter));
+        match abi {
+            Abi::Legacy => Self { legacy: Legacy { tensor, context, deleter } },
+            Abi::Versioned => Self {
+                versioned: Versioned { version: [1, 0], context, deleter, flags: 0, tensor },
+            },
+        }
+    }
+}
+
+/// # Safety
+/// `managed` points to the structure that `abi` names.
+pub(super) unsafe fn read(managed: NonNull<c_void>, abi: Abi) -> Result<(Tensor, Option<Deleter>)> {
+    // SAFETY: as above. Of another major version, only the version itself is read.
+    unsafe {
+        if abi == Abi::Legacy {
+            let Legacy { tensor, deleter, .. } = managed.cast().read();
+            return Ok((tensor, deleter));
+        }
+        let [major, minor]: [u32; 2] = managed.cast().read();
+        if major != 1 {
+            return Err(Error::unsupported(format!(
+                "DLPack version {major}.{minor}; only 1 is known"
+            )));
+        }
+        match managed.cast().read() {
+            Versioned { flags, .. } if flags & FLAG_READ_ONLY != 0 => {
+                Err(Error::unsupported("a read-only DLPack tensor"))
+            }
+            Versioned { tensor, deleter, .. } => Ok((tensor, deleter)),
+        }
+    }
+}
+
+/// Calls a tensor's deleter when it is dropped.
+pub(super) struct Deletion(pub(super) NonNull<c_void>, pub(super) Option<Deleter>);
+
+// SAFETY: the caller of `import` vouches that the deleter may be called from any thread.
+unsafe impl Send for Deletion {}
+
+impl Drop for Deletion {
+    fn drop(&mut self) {
+        if let Some(deleter) = self.1 {
+            // SAFETY: the tensor is ours, and this is the one call of its deleter.
+            unsafe { deleter(self.0.as_ptr()) };
+        }
+    }
+}

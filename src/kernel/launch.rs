@@ -1,0 +1,150 @@
+//! Launching the user's kernels.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::module::{Kernel, KernelCore};
+use crate::backend::Grid;
+use crate::error::{Error, Result};
+use crate::memory::DeviceSlice;
+use crate::order::Operation;
+use crate::process::entry::api;
+use crate::stream::{Operands, Stream};
+
+/// A launch, being put together. See [`Stream::launch`].
+#[must_use = "nothing is queued until `run`"]
+pub struct Launch<'a> {
+    stream: &'a Stream,
+    kernel: &'a Arc<KernelCore>,
+    grid: Grid,
+    operands: Operands<'a>,
+}
+
+impl Stream {
+    /// Starts a launch. Name each of the kernel's arguments in order, as read, written or a value,
+    /// then [`run`](Launch::run) it.
+    ///
+    /// ```
+    /// # use gpu_device_manager::{Backend, Config, GpuDeviceManager};
+    /// use gpu_device_manager::kernel::{Grid, Kernel, Module};
+    /// # let gpu = GpuDeviceManager::new(Config::default());
+    /// # let device = gpu.device(0)?;
+    /// # let stream = device.default_stream()?;
+    /// const SOURCE: &str = r#"extern "C" __global__ void halve(float* x, unsigned n) {
+    ///     unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+    ///     if (i < n) x[i] /= 2;
+    /// }"#;
+    /// let halve = match gpu.backend()? {
+    ///     Backend::Host => Kernel::from_closure(&device, "halve", |call| {
+    ///         Ok(call.write::<f32>(0)?.iter_mut().for_each(|x| *x /= 2.0))
+    ///     })?,
+    ///     // SAFETY: the source is ours.
+    ///     _ => unsafe { Module::compile(&device, SOURCE, &[]) }?.kernel("halve")?,
+    /// };
+    /// let mut x = stream.upload(&[2.0f32, 6.0])?;
+    /// // SAFETY: these are the kernel's arguments, and it stays below `n`.
+    /// unsafe { stream.launch(&halve, Grid::linear(2)).write(&mut x).value(2u32).run() }?;
+    /// assert_eq!(*stream.download(&x)?.wait()?, [1.0, 3.0]);
+    /// # gpu_device_manager::Result::Ok(())
+    /// ```
+    #[inline]
+    pub fn launch<'a>(&'a self, kernel: &'a Kernel, grid: Grid) -> Launch<'a> {
+        Launch { stream: self, kernel: &kernel.0, grid, operands: Operands::default() }
+    }
+}
+
+impl<'a> Launch<'a> {
+    /// The next argument is a pointer to `slice`, which the kernel reads.
+    #[inline]
+    pub fn read<T: Pod>(&mut self, slice: &'a DeviceSlice<T>) -> &mut Self {
+        self.operands.push(slice.region(), false);
+        self
+    }
+
+    /// The next argument is a pointer to `slice`, which the kernel writes and may read.
+    #[inline]
+    pub fn write<T: Pod>(&mut self, slice: &'a mut DeviceSlice<T>) -> &mut Self {
+        self.operands.push(slice.region(), true);
+        self
+    }
+
+    /// The next argument is `value`.
+    #[inline]
+    pub fn value<T: Pod>(&mut self, value: T) -> &mut Self {
+        self.operands.arguments.push_value(bytemuck::bytes_of(&value));
+        self
+    }
+
+    /// Queues the kernel. A grid beyond the limits of the device or the kernel is an error. So are
+    /// arguments of the wrong number or size, with drivers from CUDA 12.4 on.
+    ///
+    /// # Safety
+    /// The arguments are the ones that the kernel declares. It stays within the named slices, writes
+    /// only those named as written, and has no race between its own threads.
+    #[inline]
+    #[track_caller]
+    pub unsafe fn run(&mut self) -> Result<()> {
+        // SAFETY: the caller vouches for the kernel.
+        api("launch", || unsafe { self.submit() })
+    }
+
+    unsafe fn submit(&mut self) -> Result<()> {
+        let (timeline, kernel) = (self.stream.timeline(), &**self.kernel);
+        timeline.device.health.check()?;
+        timeline.device.admit(&kernel.device, false)?;
+        self.check()?;
+        let Operands { arguments, accesses } = &mut self.operands;
+        if self.grid.blocks.contains(&0) {
+            return timeline.admit(accesses);
+        }
+        if let Some(capture) = timeline.capture() {
+            capture.keep(self.kernel.clone())?;
+        }
+        // SAFETY: every buffer among the arguments is declared, and the caller vouches for the rest.
+        let launch = |queue: &dyn crate::backend::Queue| unsafe {
+            queue.launch(&*kernel.function, &self.grid, arguments)
+        };
+        timeline.submit(Operation::named(kernel), accesses, launch).map(drop)
+    }
+
+    #[inline]
+    fn check(&self) -> Result<()> {
+        let (device, limits) = (&self.kernel.device.properties, self.kernel.function.limits());
+        let Grid { blocks, threads, shared_memory } = self.grid;
+        let exceeds = |asked: [u32; 3], most: [u32; 3]| (0..3).any(|axis| asked[axis] > most[axis]);
+        let sizes = || self.operands.arguments.bytes().map(<[u8]>::len);
+        let problem = if exceeds(blocks, device.max_grid) {
+            format!("a grid of {blocks:?} blocks exceeds the device's {:?}", device.max_grid)
+        } else if exceeds(threads, device.max_block) {
+            format!("a block of {threads:?} threads exceeds the device's {:?}", device.max_block)
+        } else if !(1..=limits.max_threads).contains(&threads.iter().product()) {
+            format!(
+                "a block of {threads:?} threads is not within 1 to {} threads",
+                limits.max_threads
+            )
+        } else if shared_memory > limits.max_shared_memory {
+            format!(
+                "{shared_memory} bytes of shared memory exceed the limit of {}",
+                limits.max_shared_memory
+            )
+        } else if let Some(expected) =
+            limits.parameters.as_ref().filter(|expected| !sizes().eq(expected.iter().copied()))
+        {
+            format!(
+                "it takes arguments of {expected:?} bytes, but was given {:?}",
+                sizes().collect::<Vec<_>>()
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(format!("{}: {problem}", self.kernel)))
+    }
+}
+
+impl fmt::Debug for Launch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Launch of {} with {} arguments", self.kernel, self.operands.arguments.len())
+    }
+}

@@ -1,0 +1,14 @@
+//! Computing: matrix products, and kernels of the user's own.
+#![allow(unsafe_code)]
+
+mod gemm;
+mod launch;
+mod module;
+
+pub use gemm::{Element, Gemm, gemm, sgemm};
+pub use half::{bf16, f16};
+pub use launch::Launch;
+pub use module::{Kernel, Module};
+
+pub use crate::backend::host::HostCall;
+pub use crate::backend::{Activation, Grid, Precision};

@@ -1,0 +1,60 @@
+//! The device layer for ML and HPC runtimes: GPUs, streams, memory and library handles, with the
+//! waits between streams inserted for you. Safe code cannot race or touch freed memory.
+//!
+//! ```
+//! use gpu_device_manager::{GpuDeviceManager, Result, kernel};
+//!
+//! fn main() -> Result<()> {
+//!     let gpu = GpuDeviceManager::instance();
+//!     gpu.init_device()?;
+//!     let stream = gpu.default_stream()?;
+//!
+//!     let a = stream.upload(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0])?;
+//!     let mut c = stream.alloc::<f32>(4)?;
+//!     kernel::sgemm(&stream, 1.0, a.matrix(2, 3)?, a.matrix(2, 3)?.t(), 0.0, c.matrix_mut(2, 2)?)?;
+//!
+//!     assert_eq!(*stream.download(&c)?.wait()?, [14.0, 32.0, 32.0, 77.0]);
+//!     gpu.release_device()
+//! }
+//! ```
+//!
+//! With the cargo feature `cuda` this runs on an NVIDIA GPU. Without it, it runs on the host backend,
+//! whose devices are made of threads and host memory.
+//!
+//! | To | See |
+//! |---|---|
+//! | Open and choose devices | [`GpuDeviceManager`], [`Config`], [`Device`] |
+//! | Allocate, copy, fill and wait | [`Stream`], [`DeviceBuffer`], [`PinnedBuffer`], [`Download`] |
+//! | Multiply, or launch a kernel | [`kernel`] |
+//! | Call cuDNN, cuSPARSE or another library | [`Stream::enqueue`] |
+//! | Record work and replay it | [`Stream::capture`] |
+//! | Share streams and tensors with a framework | [`interop`] |
+//! | Test a runtime without a GPU | [`check`] |
+#![deny(unsafe_code)]
+
+mod backend;
+pub mod check;
+mod config;
+pub mod device;
+mod diagnostics;
+mod error;
+mod graph;
+mod handles;
+pub mod interop;
+pub mod kernel;
+mod manager;
+pub mod memory;
+mod order;
+mod process;
+pub mod stream;
+mod transfer;
+
+pub use bytemuck::Pod;
+
+pub use config::{Backend, Config};
+pub use diagnostics::init_logging;
+pub use error::{Error, ErrorKind, Rejected, Result};
+pub use graph::Graph;
+pub use manager::GpuDeviceManager;
+pub use memory::{DeviceBuffer, DeviceSlice, PinnedBuffer};
+pub use stream::{Device, Download, Event, Stream};

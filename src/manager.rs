@@ -1,0 +1,316 @@
+//! The singleton: which devices are open, and which one is current.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::panic::Location;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use bytemuck::Pod;
+use parking_lot::Mutex;
+
+use crate::backend::{self, Library, Platform, Properties};
+use crate::config::{Backend, Config, Settings};
+use crate::device::{OpenDevice, Selection};
+use crate::error::{ErrorKind, Result};
+use crate::memory::DeviceSlice;
+use crate::process::entry::{Disposed, api};
+use crate::stream::{Device, DeviceCore, Download, HandleLease, Stream};
+use crate::transfer::{self, check_lengths};
+
+/// Opens devices and owns their streams, memory and handles. Any thread may call any method.
+///
+/// Most programs use the process's [`instance`](Self::instance). The methods without a device act on
+/// the current one, which is device 0 unless another is chosen before [`init_device`](Self::init_device).
+pub struct GpuDeviceManager {
+    id: u64,
+    /// The chosen device's id, written under the lock. It is read without it, so also from callbacks.
+    chosen: AtomicU64,
+    state: Disposed<Mutex<State>>,
+}
+
+const NOT_CHOSEN: u64 = u64::MAX;
+
+#[derive(Default)]
+struct State {
+    config: Config,
+    settings: Option<Settings>,
+    platform: Option<Arc<dyn Platform>>,
+    devices: Devices,
+}
+
+/// Releases its devices when it is dropped.
+#[derive(Default)]
+struct Devices(BTreeMap<u32, Arc<DeviceCore>>);
+
+impl Devices {
+    fn release(&mut self) -> Result<()> {
+        std::mem::take(&mut self.0)
+            .values()
+            .map(|device| device.release())
+            .fold(Ok(()), Result::and)
+    }
+}
+
+impl Drop for Devices {
+    fn drop(&mut self) {
+        if let Err(error) = self.release() {
+            log::error!("releasing a dropped manager failed: {error}");
+        }
+    }
+}
+
+impl State {
+    fn settings(&mut self) -> Result<&Settings> {
+        let settings = self.settings.take().map_or_else(|| self.config.resolve(), Ok)?;
+        Ok(self.settings.insert(settings))
+    }
+
+    fn platform(&mut self) -> Result<Arc<dyn Platform>> {
+        if let Some(platform) = &self.platform {
+            return Ok(platform.clone());
+        }
+        let platform = backend::start(self.settings()?)?;
+        Ok(self.platform.insert(platform.into()).clone())
+    }
+
+    fn open(&mut self, manager: u64, id: u32) -> Result<Arc<DeviceCore>> {
+        if let Some(device) = self.devices.0.get(&id) {
+            return device.open.health.check().map(|()| device.clone());
+        }
+        let platform = self.platform()?;
+        Selection::Id(id).resolve(&*platform)?;
+        let device =
+            DeviceCore::start(OpenDevice::open(manager, &*platform, id, self.settings()?)?)?;
+        self.devices.0.insert(id, device.clone());
+        Ok(device)
+    }
+}
+
+impl GpuDeviceManager {
+    /// The process's manager.
+    pub fn instance() -> &'static Self {
+        static INSTANCE: OnceLock<GpuDeviceManager> = OnceLock::new();
+        INSTANCE.get_or_init(|| Self::new(Config::default()))
+    }
+
+    /// An independent manager, for tests and embedding. Dropping it releases it. The objects of two
+    /// managers cannot be mixed.
+    pub fn new(config: Config) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        let state = Disposed::new(Mutex::new(State { config, ..State::default() }));
+        Self { id: NEXT.fetch_add(1, Relaxed), chosen: AtomicU64::new(NOT_CHOSEN), state }
+    }
+
+    /// Replaces the manager's settings. It is an error once a device is open.
+    #[track_caller]
+    pub fn configure(&self, config: Config) -> Result<()> {
+        api("configure", || {
+            let mut state = self.state.lock();
+            if !state.devices.0.is_empty() {
+                let reason =
+                    "a device is open: configure before init_device, or after release_device";
+                return Err(ErrorKind::InUse { reason }.into());
+            }
+            *state = State { settings: Some(config.resolve()?), config, ..State::default() };
+            Ok(())
+        })
+    }
+
+    /// The backend that the settings choose.
+    #[track_caller]
+    pub fn backend(&self) -> Result<Backend> {
+        api("backend", || Ok(self.state.lock().settings()?.backend))
+    }
+
+    /// Opens the current device, with its default stream and cuBLAS handle. Calling it again, or from
+    /// several threads, is fine. A failure leaves nothing behind, and can be retried.
+    #[track_caller]
+    pub fn init_device(&self) -> Result<()> {
+        api("init_device", || {
+            let mut state = self.state.lock();
+            state.open(self.id, self.cur_device_id())?;
+            self.chosen.store(self.cur_device_id().into(), Relaxed);
+            Ok(())
+        })
+    }
+
+    /// Closes every open device's streams, waits for their work, empties the caches and destroys the
+    /// handles. Calling it again is fine, and [`init_device`](Self::init_device) may follow.
+    ///
+    /// Objects from before keep what they own alive and are safe to drop, but new work on them is an
+    /// error. If a device was lost, this reports it, and has still released it.
+    #[track_caller]
+    pub fn release_device(&self) -> Result<()> {
+        api("release_device", || {
+            let mut state = self.state.lock();
+            let mut devices = std::mem::take(&mut state.devices);
+            self.chosen.store(NOT_CHOSEN, Relaxed);
+            drop(state);
+            devices.release()
+        })
+    }
+
+    /// How many devices there are. It opens none.
+    #[track_caller]
+    pub fn device_count(&self) -> Result<u32> {
+        api("device_count", || Ok(self.state.lock().platform()?.device_count()))
+    }
+
+    /// The properties of every device, by id. It opens none.
+    #[track_caller]
+    pub fn list_devices(&self) -> Result<Vec<Properties>> {
+        api("list_devices", || {
+            let platform = self.state.lock().platform()?;
+            (0..platform.device_count()).map(|id| platform.properties(id)).collect()
+        })
+    }
+
+    /// Chooses the current device, once until release. The same id again is fine.
+    #[track_caller]
+    pub fn set_cur_device_id(&self, id: u32) -> Result<()> {
+        api("set_cur_device_id", || self.choose(Selection::Id(id)).map(drop))
+    }
+
+    /// Like [`set_cur_device_id`](Self::set_cur_device_id), by a rule. It gives the id.
+    #[track_caller]
+    pub fn select_device(&self, selection: Selection) -> Result<u32> {
+        api("select_device", || self.choose(selection))
+    }
+
+    fn choose(&self, selection: Selection) -> Result<u32> {
+        let mut state = self.state.lock();
+        let asked = selection.resolve(&*state.platform()?)?;
+        if self.is_device_id_init() && self.cur_device_id() != asked {
+            return Err(
+                ErrorKind::DeviceAlreadyChosen { chosen: self.cur_device_id(), asked }.into()
+            );
+        }
+        self.chosen.store(asked.into(), Relaxed);
+        Ok(asked)
+    }
+
+    /// The current device's id: 0 until another is chosen.
+    pub fn cur_device_id(&self) -> u32 {
+        self.chosen.load(Relaxed).try_into().unwrap_or(0)
+    }
+
+    /// Whether the current device has been chosen, by a call or by [`init_device`](Self::init_device).
+    pub fn is_device_id_init(&self) -> bool {
+        self.chosen.load(Relaxed) != NOT_CHOSEN
+    }
+
+    /// Any device, opened on first use.
+    #[track_caller]
+    pub fn device(&self, id: u32) -> Result<Device> {
+        api("device", || self.state.lock().open(self.id, id).map(Device::new))
+    }
+
+    fn current(&self) -> Result<Arc<DeviceCore>> {
+        let device = self.state.lock().devices.0.get(&self.cur_device_id()).cloned();
+        device.ok_or_else(|| ErrorKind::NotInitialized.into())
+    }
+
+    /// The current device's default stream. It is non-blocking, never CUDA's legacy stream.
+    #[track_caller]
+    pub fn default_stream(&self) -> Result<Stream> {
+        api("default_stream", || self.current()?.default_stream())
+    }
+
+    /// A new non-blocking stream on the current device.
+    #[track_caller]
+    pub fn create_stream(&self) -> Result<Stream> {
+        api("create_stream", || Stream::create(&self.current()?, 0))
+    }
+
+    /// Waits for all work queued on `stream` so far.
+    #[track_caller]
+    pub fn sync_stream(&self, stream: &Stream) -> Result<()> {
+        api("sync_stream", || {
+            self.own(&stream.timeline().device).and_then(|()| stream.timeline().synchronize())
+        })
+    }
+
+    /// Leases the shared cuBLAS handle, bound to the default stream. The host backend has none.
+    #[track_caller]
+    pub fn cublas_handle(&self) -> Result<HandleLease> {
+        let place = Location::caller();
+        api("cublas_handle", || self.current()?.default_stream()?.lease(Library::Cublas, place))
+    }
+
+    /// Leases the shared cuDNN handle, bound to the default stream. The host backend has none.
+    #[track_caller]
+    pub fn cudnn_handle(&self) -> Result<HandleLease> {
+        let place = Location::caller();
+        api("cudnn_handle", || self.current()?.default_stream()?.lease(Library::Cudnn, place))
+    }
+
+    /// Copies `src` to the device, after earlier work on `dst` on any stream, and waits for the copy.
+    #[track_caller]
+    pub fn copy_host_mem_to_device<T: Pod>(
+        &self,
+        dst: &mut DeviceSlice<T>,
+        src: &[T],
+    ) -> Result<()> {
+        api("copy_host_mem_to_device", || {
+            self.own(&dst.region().block.history.device)?;
+            check_lengths(dst.len(), src.len())?;
+            transfer::upload_blocking(dst.region(), bytemuck::cast_slice(src))
+        })
+    }
+
+    /// Copies `src` to the host, after earlier writes of it on any stream, and waits for the copy.
+    #[track_caller]
+    pub fn copy_device_mem_to_host<T: Pod>(
+        &self,
+        dst: &mut [T],
+        src: &DeviceSlice<T>,
+    ) -> Result<()> {
+        api("copy_device_mem_to_host", || {
+            self.own(&src.region().block.history.device)?;
+            check_lengths(dst.len(), src.len())?;
+            transfer::download_blocking(bytemuck::cast_slice_mut(dst), src.region())
+        })
+    }
+
+    /// Queues a copy of `src` on `stream`. `src` may be changed as soon as this returns. It waits only
+    /// for staging space, or when the stream's queue is full.
+    #[track_caller]
+    pub fn copy_host_mem_to_device_async<T: Pod>(
+        &self,
+        dst: &mut DeviceSlice<T>,
+        src: &[T],
+        stream: &Stream,
+    ) -> Result<()> {
+        let place = Location::caller();
+        api("copy_host_mem_to_device_async", || {
+            self.own(&stream.timeline().device).and_then(|()| stream.send(dst, src, place))
+        })
+    }
+
+    /// Queues a copy of `src` to the host on `stream`.
+    #[track_caller]
+    pub fn copy_device_mem_to_host_async<T: Pod>(
+        &self,
+        src: &DeviceSlice<T>,
+        stream: &Stream,
+    ) -> Result<Download<T>> {
+        let place = Location::caller();
+        api("copy_device_mem_to_host_async", || {
+            self.own(&stream.timeline().device).and_then(|()| stream.fetch(src, place))
+        })
+    }
+
+    fn own(&self, device: &OpenDevice) -> Result<()> {
+        if device.manager != self.id {
+            return Err(device.mismatch(format_args!("manager {}", self.id)));
+        }
+        device.health.check()
+    }
+}
+
+impl fmt::Debug for GpuDeviceManager {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "GpuDeviceManager {}", self.id)
+    }
+}

@@ -1,0 +1,38 @@
+//! Buffers and their views, and the allocators behind them.
+//!
+//! Device memory comes from a stream-ordered pool of the driver, which defragments well but takes
+//! about a microsecond a round trip. In front of it, each stream has a bounded cache of blocks. A
+//! block keeps its access history from one owner to the next, so reuse is ordered like any other use.
+#![allow(unsafe_code)]
+
+mod arena;
+mod block;
+mod buffer;
+mod cache;
+mod matrix;
+mod pinned;
+mod pool;
+mod slice;
+
+pub(crate) use block::{Block, Origin, OwnedBlock, Region};
+pub use buffer::DeviceBuffer;
+pub(crate) use cache::Cache;
+pub(crate) use matrix::Layout;
+pub use matrix::{Matrix, MatrixMut};
+pub use pinned::{PinnedBuffer, PinnedReadGuard, PinnedWriteGuard};
+pub(crate) use pool::Memory;
+pub use slice::{DeviceSlice, DeviceView, DeviceViewMut};
+
+use crate::backend::ALIGNMENT;
+use crate::error::{Error, Result};
+
+/// The bytes of `len` elements in a new allocation.
+#[inline]
+pub(crate) fn byte_len<T>(len: usize) -> Result<usize> {
+    if align_of::<T>() > ALIGNMENT {
+        return Err(Error::unsupported(format!("elements aligned to more than {ALIGNMENT} bytes")));
+    }
+    len.checked_mul(size_of::<T>())
+        .filter(|&bytes| bytes <= isize::MAX as usize)
+        .ok_or_else(|| Error::overflow(format!("{len} elements of {} bytes", size_of::<T>())))
+}

@@ -1,0 +1,229 @@
+//! A device's memory as a whole: the driver's pool, the limit, and what to do when it runs out.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::sync::{Arc, Weak};
+
+use bytesize::ByteSize;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::arena::{Arena, Purpose};
+use super::block::Block;
+use super::cache::Cache;
+use crate::backend::Address;
+use crate::device::OpenDevice;
+use crate::diagnostics::Tag;
+use crate::error::{Error, ErrorKind, Result};
+use crate::order::{Operation, Point, Timeline, Timelines};
+use crate::process::entry;
+
+pub(crate) struct Memory {
+    pub(crate) device: Arc<OpenDevice>,
+    pub(crate) timelines: Timelines,
+    pub(crate) limit: u64,
+    staging: Arena,
+    lent: Arena,
+    ledger: Mutex<Ledger>,
+    caches: Mutex<BTreeMap<u64, Weak<Cache>>>,
+    peers: Mutex<BTreeMap<u32, bool>>,
+}
+
+/// Written only on the way to and from the driver, never by a cache's hit.
+#[derive(Default)]
+struct Ledger {
+    /// The bytes of all blocks, in use or cached.
+    held: u64,
+    peak: u64,
+    tags: FxHashMap<usize, Arc<Tag>>,
+}
+
+impl Memory {
+    pub(crate) fn new(device: Arc<OpenDevice>) -> Result<Arc<Self>> {
+        let total = device.properties.total_memory;
+        let half = device.settings.pinned_limit / 2;
+        Ok(Arc::new(Self {
+            timelines: Timelines::new(device.clone())?,
+            limit: device.settings.memory_limit.map_or(total, |limit| limit.min(total)),
+            staging: Arena::new(device.clone(), half),
+            lent: Arena::new(device.clone(), half),
+            ledger: Mutex::default(),
+            caches: Mutex::default(),
+            peers: Mutex::default(),
+            device,
+        }))
+    }
+
+    pub(super) fn arena(&self, purpose: Purpose) -> &Arena {
+        match purpose {
+            Purpose::Staging => &self.staging,
+            Purpose::Lent => &self.lent,
+        }
+    }
+
+    pub(super) fn register(&self, cache: &Arc<Cache>) {
+        self.caches.lock().insert(cache.timeline.id, Arc::downgrade(cache));
+    }
+
+    pub(super) fn unregister(&self, cache: &Cache) {
+        self.caches.lock().remove(&cache.timeline.id);
+    }
+
+    pub(crate) fn caches(&self) -> Vec<Arc<Cache>> {
+        self.caches.lock().values().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Takes `tag.bytes` from the driver in `timeline`'s order.
+    pub(super) fn alloc(
+        &self,
+        timeline: &Arc<Timeline>,
+        tag: &Arc<Tag>,
+    ) -> Result<(Address, Point)> {
+        let bytes = tag.bytes as u64;
+        let attempt = || {
+            self.book(tag)?;
+            let name = format_args!("alloc of {}", ByteSize(bytes));
+            let done =
+                timeline.submit(Operation::named(&name), &mut [], |queue| queue.alloc(tag.bytes));
+            done.map(|(count, address)| (address, timeline.point(count)))
+                .inspect_err(|_| self.unbook(tag))
+        };
+        if bytes > self.limit {
+            return Err(self.out_of_memory(bytes));
+        }
+        self.with_recovery(attempt).map_err(|error| match error.is_exhausted() {
+            true => self.out_of_memory(bytes),
+            false => error,
+        })
+    }
+
+    fn book(&self, tag: &Arc<Tag>) -> Result<()> {
+        let mut ledger = self.ledger.lock();
+        let held = ledger.held + tag.bytes as u64;
+        if held > self.limit {
+            return Err(Error::exhausted(format!("the memory limit is {}", ByteSize(self.limit))));
+        }
+        ledger.held = held;
+        ledger.tags.insert(Arc::as_ptr(tag).addr(), tag.clone());
+        if held > ledger.peak {
+            ledger.peak = held;
+            drop(ledger);
+            log::debug!("device {}: the pool grows to {}", self.device.id(), ByteSize(held));
+        }
+        Ok(())
+    }
+
+    fn unbook(&self, tag: &Arc<Tag>) {
+        let mut ledger = self.ledger.lock();
+        ledger.held -= tag.bytes as u64;
+        ledger.tags.remove(&Arc::as_ptr(tag).addr());
+    }
+
+    /// Runs `attempt` again, with as much memory as can be had, if it finds none. Hold no lock.
+    pub(crate) fn with_recovery<R>(&self, attempt: impl Fn() -> Result<R>) -> Result<R> {
+        let mut result = attempt();
+        // Other threads may fill their caches again between a round and its retry.
+        for round in 0..4 {
+            let Some(error) = result.as_ref().err().filter(|error| error.is_exhausted()) else {
+                break;
+            };
+            entry::drop_deferred();
+            if self.empty_caches() == 0 && round > 0 {
+                break;
+            }
+            log::warn!("device {}: {error}; emptied the caches, and will retry", self.device.id());
+            self.return_freed()?;
+            result = attempt();
+        }
+        result
+    }
+
+    fn empty_caches(&self) -> u64 {
+        self.caches().iter().map(|cache| cache.empty()).sum()
+    }
+
+    fn return_freed(&self) -> Result<()> {
+        self.timelines.wait_for_frees()?;
+        self.device.driver.trim()
+    }
+
+    /// Returns all memory that nothing uses, pinned memory too, to the system.
+    pub(crate) fn trim(&self) -> Result<()> {
+        self.empty_caches();
+        self.return_freed()?;
+        self.staging.trim()?;
+        self.lent.trim()
+    }
+
+    /// Hands `block` to the driver, behind all its uses.
+    pub(super) fn free(&self, block: &Block, home: &Arc<Timeline>) {
+        let on = |timeline: &Arc<Timeline>| {
+            // SAFETY: the block has no owner left, and the free is ordered after its history.
+            timeline.submit_free(&block.history, |queue| unsafe { queue.free(block.address) })
+        };
+        let janitor = &self.timelines.janitor;
+        // The home stream is never made to wait for another one just to free.
+        let is_freed = block.history.come_home().is_empty() && on(home).is_ok();
+        if !is_freed && on(janitor).is_err() {
+            block.history.pending(true).iter().for_each(Point::settle);
+            if let Err(error) = on(janitor) {
+                self.device.abandon("free a buffer", &error);
+                log::error!("a drop could not return {}: {error}", ByteSize(block.bytes as u64));
+            }
+        }
+        block.history.tag.iter().for_each(|tag| self.unbook(tag));
+        // Nothing will allocate from a released device's pool again.
+        if self.device.health.is_released() && self.caches.lock().is_empty() {
+            _ = self.return_freed();
+        }
+    }
+
+    /// Whether `peer` can copy to and from this memory directly.
+    pub(crate) fn is_shared_with(&self, peer: u32) -> Result<bool> {
+        let mut peers = self.peers.lock();
+        if let Some(&is_shared) = peers.get(&peer) {
+            return Ok(is_shared);
+        }
+        let is_shared = self.device.driver.share_with(peer)?;
+        if !is_shared {
+            log::warn!(
+                "device {peer} cannot reach device {}: copies go through the host",
+                self.device.id()
+            );
+        }
+        Ok(*peers.entry(peer).or_insert(is_shared))
+    }
+
+    /// The bytes in use and the bytes cached.
+    pub(crate) fn usage(&self) -> (u64, u64) {
+        let cached = self.caches().iter().map(|cache| cache.cached()).sum();
+        (self.ledger.lock().held.saturating_sub(cached), cached)
+    }
+
+    pub(crate) fn pinned(&self) -> u64 {
+        (self.staging.pinned() + self.lent.pinned()) as u64
+    }
+
+    /// The largest live buffers, as the end of a sentence. Empty if there is none.
+    pub(crate) fn largest(&self) -> String {
+        let mut tags: Vec<_> = self.ledger.lock().tags.values().cloned().collect();
+        tags.retain(|tag| tag.place().is_some());
+        tags.sort_by_key(|tag| std::cmp::Reverse(tag.bytes));
+        let mut text = String::new();
+        for (index, tag) in tags.iter().take(3).enumerate() {
+            _ = write!(text, "{} {tag}", if index == 0 { "; largest:" } else { "," });
+        }
+        text
+    }
+
+    #[cold]
+    fn out_of_memory(&self, requested: u64) -> Error {
+        let free = match self.device.driver.trim().and_then(|()| self.device.driver.memory_info()) {
+            Ok(info) => info.free,
+            Err(error) => return error,
+        };
+        let ((in_use, cached), largest) = (self.usage(), self.largest());
+        let (device, limit) = (self.device.id(), self.limit);
+        ErrorKind::OutOfMemory { device, requested, in_use, cached, free, limit, largest }.into()
+    }
+}

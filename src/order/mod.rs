@@ -1,0 +1,33 @@
+//! Automatic ordering between streams.
+//!
+//! # Note [Stream ordering]
+//!
+//! Each stream has a [`Timeline`] that counts its operations, so a [`Point`] names a moment on it.
+//! Each block of memory has a [`History`]: its last write, and each stream's last read since. Every
+//! operation goes through [`Timeline::submit`], which makes the stream wait for the points that
+//! conflict with it. Work that stays on one stream costs no event.
+//!
+//! An event is recorded for a point when another stream first needs it. Such a late event also covers
+//! whatever was queued in between, which costs overlap. So one is recorded at once after a copy, and
+//! after work on a block that has lately crossed streams.
+//!
+//! # Note [Lock order]
+//!
+//! A capture; the histories, by address; each other stream in turn, to get its event; the own stream,
+//! to wait, enqueue and count in one step. Never two streams at once, and none of these while we wait
+//! for the device. A stream's events, and the pools and caches, have leaf locks of their own.
+
+mod capture;
+mod event;
+mod history;
+mod registry;
+mod submit;
+mod timeline;
+mod watch;
+
+pub(crate) use capture::{Capture, Captured};
+pub(crate) use history::{Access, History, Resource};
+pub(crate) use registry::Timelines;
+pub(crate) use submit::Operation;
+pub(crate) use timeline::{Point, Role, Timeline};
+pub(crate) use watch::Watch;

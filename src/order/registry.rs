@@ -1,0 +1,135 @@
+//! The streams of one device, from their creation until their last work is done.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use super::timeline::{Commons, Point, Role, Timeline};
+use crate::backend::Queue;
+use crate::device::OpenDevice;
+use crate::error::Result;
+
+pub(crate) struct Timelines {
+    device: Arc<OpenDevice>,
+    commons: Arc<Commons>,
+    /// Frees memory that several streams have used. It stays open after a release.
+    pub(crate) janitor: Arc<Timeline>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    open: BTreeMap<u64, Arc<Timeline>>,
+    /// The final points of closed streams that may not have passed.
+    closing: VecDeque<Point>,
+    /// Private streams that no blocking copy is using.
+    idle: Vec<Arc<Timeline>>,
+}
+
+impl Timelines {
+    pub(crate) fn new(device: Arc<OpenDevice>) -> Result<Self> {
+        let commons = Arc::new(Commons { events: Arc::default(), waits: AtomicU64::new(0) });
+        let queue = device.driver.create_queue(0)?;
+        let janitor = Timeline::new(device.clone(), commons.clone(), queue, Role::Private);
+        Ok(Self { device, commons, janitor, state: Mutex::default() })
+    }
+
+    pub(crate) fn create(&self, priority: u32, role: Role) -> Result<Arc<Timeline>> {
+        self.device.health.check()?;
+        self.adopt(self.device.driver.create_queue(priority)?, role)
+    }
+
+    pub(crate) fn adopt(&self, queue: Arc<dyn Queue>, role: Role) -> Result<Arc<Timeline>> {
+        let raw = queue.raw();
+        let timeline = Timeline::new(self.device.clone(), self.commons.clone(), queue, role);
+        let mut state = self.state.lock();
+        // Checked under the lock, so that a release either sees this stream or is seen here.
+        self.device.health.check()?;
+        state.open.insert(timeline.id, timeline.clone());
+        drop(state);
+        log::debug!("device {}: opened {timeline} ({raw:p})", self.device.id());
+        Ok(timeline)
+    }
+
+    pub(crate) fn close(&self, timeline: &Arc<Timeline>) {
+        timeline.close();
+        let end = timeline.end();
+        let mut state = self.state.lock();
+        if state.open.remove(&timeline.id).is_none() {
+            return;
+        }
+        state.closing.push_back(end);
+        // Looks at two for each one added, so the list stays as short as the work allows.
+        let oldest: Vec<Point> = state.closing.iter().take(2).cloned().collect();
+        drop(state);
+        log::debug!("device {}: closed {timeline}", self.device.id());
+        oldest.iter().for_each(|point| _ = point.is_done());
+        let mut state = self.state.lock();
+        for _ in 0..oldest.len() {
+            let point = state.closing.pop_front().filter(|point| !point.has_passed());
+            state.closing.extend(point);
+        }
+    }
+
+    /// Runs a blocking copy on a private stream, so that it waits for no unrelated work.
+    pub(crate) fn with_private<R>(
+        &self,
+        copy: impl FnOnce(&Arc<Timeline>) -> Result<R>,
+    ) -> Result<R> {
+        let idle = self.state.lock().idle.pop();
+        let timeline = idle.map_or_else(|| self.create(0, Role::Private), Ok)?;
+        let result = copy(&timeline);
+        match result {
+            Ok(_) => self.state.lock().idle.push(timeline),
+            Err(_) => self.close(&timeline),
+        }
+        result
+    }
+
+    fn snapshot(&self) -> (Vec<Arc<Timeline>>, Vec<Point>) {
+        let mut state = self.state.lock();
+        state.closing.retain(|point| !point.has_passed());
+        (state.open.values().cloned().collect(), state.closing.iter().cloned().collect())
+    }
+
+    /// Waits for every stream in turn. The driver's wait for a whole device would break captures.
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        let (open, closing) = self.snapshot();
+        for timeline in open.iter().chain([&self.janitor]) {
+            // A stream that was closed in the meantime has its final event.
+            timeline.synchronize().or_else(|error| match timeline.queue() {
+                Ok(_) => Err(error),
+                Err(_) => timeline.end().wait(),
+            })?;
+        }
+        closing.iter().try_for_each(Point::wait)
+    }
+
+    pub(crate) fn wait_for_frees(&self) -> Result<()> {
+        let (open, closing) = self.snapshot();
+        let closed = closing.iter().map(|point| &point.timeline);
+        let mut all = open.iter().chain(closed).chain([&self.janitor]);
+        all.try_for_each(|timeline| timeline.point(timeline.last_free.load(Relaxed)).wait())
+    }
+
+    /// Call once the device is marked as released.
+    pub(crate) fn close_all(&self) {
+        self.snapshot().0.iter().for_each(|timeline| self.close(timeline));
+        self.state.lock().idle.clear();
+    }
+
+    /// The open streams that users hold.
+    pub(crate) fn stream_count(&self) -> usize {
+        self.state.lock().open.values().filter(|open| matches!(open.role, Role::User)).count()
+    }
+
+    pub(crate) fn event_count(&self) -> usize {
+        self.commons.events.count()
+    }
+
+    pub(crate) fn wait_count(&self) -> u64 {
+        self.commons.waits.load(Relaxed)
+    }
+}

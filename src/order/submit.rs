@@ -1,0 +1,244 @@
+//! The one function that every operation goes through. See Note [Stream ordering].
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::MutexGuard;
+use smallvec::SmallVec;
+
+use super::history::{Access, History, Uses};
+use super::timeline::{Issue, Mark, Point, Timeline};
+use crate::backend::Queue;
+use crate::error::{Error, ErrorKind, Result};
+use crate::process::entry::Inside;
+
+/// What an operation is, apart from its operands and its work.
+#[derive(Clone, Copy)]
+pub(crate) struct Operation<'a> {
+    name: &'a dyn fmt::Display,
+    after: Option<&'a Point>,
+    is_recorded: bool,
+    is_replay: bool,
+}
+
+impl<'a> Operation<'a> {
+    #[inline]
+    pub(crate) fn named(name: &'a dyn fmt::Display) -> Self {
+        Self { name, after: None, is_recorded: false, is_replay: false }
+    }
+
+    /// It also waits for `point`.
+    pub(crate) fn after(self, point: &'a Point) -> Self {
+        Self { after: Some(point), ..self }
+    }
+
+    /// An event follows it at once.
+    pub(crate) fn recorded(self, is_recorded: bool) -> Self {
+        Self { is_recorded, ..self }
+    }
+
+    /// Its operands are not borrowed, so the host may be using them.
+    pub(crate) fn replay(self) -> Self {
+        Self { is_replay: true, ..self }
+    }
+}
+
+type Locked<'a> = SmallVec<[(&'a History, bool, MutexGuard<'a, Uses>); 6]>;
+
+struct Wait<'a> {
+    point: Point,
+    reason: &'static str,
+    history: Option<&'a History>,
+    mark: Option<Mark>,
+}
+
+impl Timeline {
+    /// Queues `work` behind everything that conflicts with `accesses`, and gives the operation's
+    /// count. Work that fails or panics still counts, as it may have queued something.
+    #[inline]
+    pub(crate) fn submit<R>(
+        self: &Arc<Self>,
+        operation: Operation<'_>,
+        accesses: &mut [Access<'_>],
+        work: impl FnOnce(&dyn Queue) -> Result<R>,
+    ) -> Result<(u64, R)> {
+        self.admit(accesses)?;
+        if let Some(after) = operation.after {
+            self.device.admit(&after.timeline.device, true)?;
+            if self.capture().map(Arc::as_ptr) != after.timeline.capture().map(Arc::as_ptr) {
+                return Err(Error::capture("a wait cannot lead into or out of a capture"));
+            }
+        }
+        match self.capture() {
+            None => self.order(operation, accesses, work),
+            Some(capture) => {
+                capture.collect(accesses, |shadows| self.order(operation, shadows, work))
+            }
+        }
+    }
+
+    /// Checks that the device takes work and that the operands are its own.
+    #[inline]
+    pub(crate) fn admit(&self, accesses: &[Access<'_>]) -> Result<()> {
+        self.device.health.check()?;
+        accesses
+            .iter()
+            .try_for_each(|access| self.device.admit(&access.history.device, access.shared))
+    }
+
+    /// An operation without work: the stream only waits for what conflicts.
+    pub(crate) fn sequence(
+        self: &Arc<Self>,
+        operation: Operation<'_>,
+        accesses: &mut [Access<'_>],
+    ) -> Result<Point> {
+        self.submit(operation, accesses, |_| Ok(())).map(|(count, ())| self.point(count))
+    }
+
+    /// Like [`submit`](Self::submit), for the last write of memory that has no owner any more. It
+    /// works on a released device too.
+    pub(crate) fn submit_free(
+        self: &Arc<Self>,
+        history: &History,
+        work: impl FnOnce(&dyn Queue) -> Result<()>,
+    ) -> Result<()> {
+        self.device.health.check_not_lost()?;
+        let mut locked = Locked::new();
+        locked.push((history, true, history.lock()));
+        let (count, ()) = self.issue(Operation::named(&"free"), &mut locked, work)?;
+        self.last_free.fetch_max(count, Relaxed);
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn order<R>(
+        self: &Arc<Self>,
+        operation: Operation<'_>,
+        accesses: &mut [Access<'_>],
+        work: impl FnOnce(&dyn Queue) -> Result<R>,
+    ) -> Result<(u64, R)> {
+        let mut locked = Locked::new();
+        lock(accesses, &mut locked);
+        if operation.is_replay {
+            wait_for_turn(accesses, &mut locked)?;
+        }
+        self.issue(operation, &mut locked, work)
+    }
+
+    #[inline]
+    fn issue<R>(
+        self: &Arc<Self>,
+        operation: Operation<'_>,
+        locked: &mut Locked<'_>,
+        work: impl FnOnce(&dyn Queue) -> Result<R>,
+    ) -> Result<(u64, R)> {
+        let _inside = Inside::begin();
+        let (mut issue, is_eager) = self.prepare(&operation, locked)?;
+        let issue = &mut *issue;
+        let result = work(issue.queue.as_deref().expect("`prepare` saw the stream open"))?;
+        // The work is queued either way. Without this event, one is recorded when it is needed.
+        if is_eager && let Err(error) = self.record(issue) {
+            log::warn!("{self}: no event after {}: {error}", operation.name);
+        }
+        Ok((issue.issued, result))
+    }
+
+    /// Inserts the waits, counts the operation and enters it in the histories.
+    fn prepare(
+        self: &Arc<Self>,
+        operation: &Operation<'_>,
+        locked: &mut Locked<'_>,
+    ) -> Result<(MutexGuard<'_, Issue>, bool)> {
+        let mut waits = Vec::new();
+        let mut need = |point: &Point, reason, history| {
+            if !point.has_passed() {
+                waits.push(Wait { point: point.clone(), reason, history, mark: None });
+            }
+        };
+        if let Some(point) = operation.after.filter(|point| point.timeline.id != self.id) {
+            need(point, "an explicit wait", None);
+        }
+        for (history, write, uses) in locked.iter_mut() {
+            uses.conflicts(self, *write, |point, reason| need(point, reason, Some(*history)));
+        }
+        if !waits.is_empty() {
+            find_events(&mut waits)?;
+        }
+
+        let mut issue = self.issue.lock();
+        if issue.queue.is_none() {
+            return Err(self.closed_error());
+        }
+        waits.iter().try_for_each(|wait| self.insert_wait(&mut issue, wait))?;
+        issue.issued += 1;
+        log::trace!("{self}: operation {}: {}", issue.issued, operation.name);
+        let mut is_eager = operation.is_recorded;
+        for (history, write, uses) in locked.iter_mut() {
+            history.note_stream(self);
+            is_eager |= uses.enter(self, issue.issued, *write);
+        }
+        Ok((issue, is_eager))
+    }
+
+    fn insert_wait(&self, issue: &mut Issue, wait: &Wait<'_>) -> Result<()> {
+        let Wait { point: Point { timeline: other, count }, reason, history, mark } = wait;
+        let awaited = &mut issue.awaited[(other.id % 8) as usize];
+        let is_new = awaited.0 != other.id || awaited.1 < *count;
+        if let (true, Some(mark), Some(queue)) = (is_new, mark, &issue.queue) {
+            queue.wait(mark.event.signal())?;
+            *awaited = (other.id, mark.count);
+            self.commons.waits.fetch_add(1, Relaxed);
+            match history.and_then(|history| history.tag.as_ref()) {
+                Some(tag) => {
+                    log::trace!("{self}: waits for operation {count} of {other}: {reason} of {tag}")
+                }
+                None => log::trace!("{self}: waits for operation {count} of {other}: {reason}"),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Keeps each stream's latest point, and gets its event.
+fn find_events(waits: &mut Vec<Wait<'_>>) -> Result<()> {
+    waits.sort_by_key(|wait| (wait.point.timeline.id, std::cmp::Reverse(wait.point.count)));
+    waits.dedup_by_key(|wait| wait.point.timeline.id);
+    for wait in waits {
+        wait.mark = wait.point.timeline.mark(wait.point.count)?;
+    }
+    Ok(())
+}
+
+/// Locks each history once; where one is named twice, a write wins. See Note [Lock order].
+fn lock<'a>(accesses: &mut [Access<'a>], locked: &mut Locked<'a>) {
+    accesses.sort_unstable_by_key(|access| std::ptr::from_ref(access.history));
+    for access in accesses {
+        match locked.last_mut() {
+            Some((last, write, _)) if std::ptr::eq(*last, access.history) => *write |= access.write,
+            _ => locked.push((access.history, access.write, access.history.lock())),
+        }
+    }
+}
+
+/// Keeps a replay out of the middle of a copy, and away from memory that the host is using.
+fn wait_for_turn<'a>(accesses: &mut [Access<'a>], locked: &mut Locked<'a>) -> Result<()> {
+    let mut turn: Option<(&History, MutexGuard<'_, ()>)> = None;
+    loop {
+        let is_ours = |history| turn.as_ref().is_some_and(|turn| std::ptr::eq(turn.0, history));
+        let mut histories = locked.iter().map(|&(history, ..)| history);
+        let Some(busy) = histories.find(|&history| history.turn.is_locked() && !is_ours(history))
+        else {
+            break;
+        };
+        locked.clear();
+        drop(turn.take());
+        turn = Some((busy, busy.turn.lock()));
+        lock(accesses, locked);
+    }
+    if locked.iter().any(|(history, ..)| history.has_host_access()) {
+        let reason = "the host holds a guard on a pinned buffer of this graph: drop it first";
+        return Err(ErrorKind::InUse { reason }.into());
+    }
+    Ok(())
+}

@@ -1,0 +1,282 @@
+//! A stream's count of operations, its events, and how far it is known to have got.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::capture::Capture;
+use super::event::{EventPool, PooledEvent};
+use crate::backend::Queue;
+use crate::device::OpenDevice;
+use crate::diagnostics::Label;
+use crate::error::{Error, Result};
+
+/// Each time that this many more events are held, those that have passed are given back.
+const SWEEP_MARKS: usize = 32;
+/// Beyond this many the oldest event is let go, and the next one stands in for it.
+const MAX_MARKS: usize = 1024;
+
+#[derive(Clone)]
+pub(crate) enum Role {
+    /// A stream that the user holds.
+    User,
+    /// One of ours, for blocking copies or frees.
+    Private,
+    /// Records instead of running, so its events can be waited for only by its own capture.
+    Capturing(Arc<Capture>),
+}
+
+/// What the timelines of one device share.
+pub(super) struct Commons {
+    pub(super) events: Arc<EventPool>,
+    pub(super) waits: AtomicU64,
+}
+
+/// Aligned so that two streams never share a cache line.
+#[repr(align(128))]
+pub(crate) struct Timeline {
+    /// Ours, as the driver reuses its handles.
+    pub(crate) id: u64,
+    pub(crate) device: Arc<OpenDevice>,
+    pub(crate) role: Role,
+    pub(crate) label: Label,
+    /// The last operation that freed memory.
+    pub(crate) last_free: AtomicU64,
+    pub(super) commons: Arc<Commons>,
+    pub(super) issue: Mutex<Issue>,
+    marks: Mutex<VecDeque<Mark>>,
+    completed: AtomicU64,
+}
+
+pub(super) struct Issue {
+    /// `None` once the stream is closed.
+    pub(super) queue: Option<Arc<dyn Queue>>,
+    pub(super) issued: u64,
+    /// Streams and counts that were waited for lately, by id. Forgetting one only repeats a wait.
+    pub(super) awaited: [(u64, u64); 8],
+}
+
+/// An event recorded behind the first `count` operations.
+#[derive(Clone)]
+pub(super) struct Mark {
+    pub(super) count: u64,
+    pub(super) event: Arc<PooledEvent>,
+}
+
+impl Timeline {
+    pub(super) fn new(
+        device: Arc<OpenDevice>,
+        commons: Arc<Commons>,
+        queue: Arc<dyn Queue>,
+        role: Role,
+    ) -> Arc<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Arc::new(Self {
+            id: NEXT.fetch_add(1, Relaxed),
+            device,
+            role,
+            label: Label::default(),
+            last_free: AtomicU64::new(0),
+            commons,
+            issue: Mutex::new(Issue { queue: Some(queue), issued: 0, awaited: Default::default() }),
+            marks: Mutex::default(),
+            completed: AtomicU64::new(0),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn capture(&self) -> Option<&Arc<Capture>> {
+        match &self.role {
+            Role::Capturing(capture) => Some(capture),
+            _ => None,
+        }
+    }
+
+    /// Fails with `reason` on a capturing stream.
+    #[inline]
+    pub(crate) fn refuse_capture(&self, reason: &'static str) -> Result<()> {
+        self.capture().map_or(Ok(()), |_| Err(Error::capture(reason)))
+    }
+
+    fn refuse_host_wait(&self) -> Result<()> {
+        self.refuse_capture("the host cannot wait for or query work that is only being recorded")
+    }
+
+    pub(crate) fn point(self: &Arc<Self>, count: u64) -> Point {
+        Point { timeline: self.clone(), count }
+    }
+
+    /// The end of the operations issued so far.
+    pub(crate) fn end(self: &Arc<Self>) -> Point {
+        self.point(self.issue.lock().issued)
+    }
+
+    #[inline]
+    pub(super) fn has_passed(&self, count: u64) -> bool {
+        self.completed.load(Acquire) >= count
+    }
+
+    #[cold]
+    pub(super) fn closed_error(&self) -> Error {
+        self.device.health.check().err().unwrap_or_else(|| Error::capture("it has ended"))
+    }
+
+    /// The stream, and how many operations it has had.
+    pub(crate) fn queue(&self) -> Result<(Arc<dyn Queue>, u64)> {
+        self.open_queue(&self.issue.lock())
+    }
+
+    fn open_queue(&self, issue: &Issue) -> Result<(Arc<dyn Queue>, u64)> {
+        Ok((issue.queue.clone().ok_or_else(|| self.closed_error())?, issue.issued))
+    }
+
+    /// Waits for all work on the stream, also that which others queued through its raw handle.
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        self.refuse_host_wait()?;
+        let (queue, issued) = self.queue()?;
+        queue.synchronize()?;
+        self.advance(issued);
+        Ok(())
+    }
+
+    pub(crate) fn is_idle(&self) -> Result<bool> {
+        self.refuse_host_wait()?;
+        // Whoever holds the lock for this long is queueing work.
+        let Some(issue) = self.issue.try_lock_for(Duration::from_millis(10)) else {
+            return Ok(false);
+        };
+        let (queue, issued) = self.open_queue(&issue)?;
+        drop(issue);
+        let is_idle = queue.is_idle()?;
+        if is_idle {
+            self.advance(issued);
+        }
+        Ok(is_idle)
+    }
+
+    fn advance(&self, count: u64) {
+        let mut marks = self.marks.lock();
+        self.completed.fetch_max(count, Release);
+        while marks.front().is_some_and(|mark| mark.count <= count) {
+            marks.pop_front();
+        }
+    }
+
+    /// Records an event behind everything issued.
+    pub(super) fn record(&self, issue: &Issue) -> Result<Mark> {
+        let queue = issue.queue.as_ref().ok_or_else(|| self.closed_error())?;
+        let event = self.commons.events.take(&*self.device.driver)?;
+        queue.record(event.signal())?;
+        let mark = Mark { count: issue.issued, event: Arc::new(event) };
+        let mut marks = self.marks.lock();
+        if marks.len() == MAX_MARKS {
+            marks.pop_front();
+        }
+        marks.push_back(mark.clone());
+        let is_due = marks.len().is_multiple_of(SWEEP_MARKS) && self.capture().is_none();
+        let older = is_due.then(|| marks[marks.len() / 2].clone());
+        drop(marks);
+        // A failed query only leaves events held; whoever needs its answer asks again.
+        if let Some(older) = older.filter(|older| older.event.signal().is_done().unwrap_or(false)) {
+            self.advance(older.count);
+        }
+        Ok(mark)
+    }
+
+    /// The first event at or behind `count`, recorded now if need be. `None` if `count` has passed.
+    pub(super) fn mark(&self, count: u64) -> Result<Option<Mark>> {
+        let existing = || {
+            let marks = self.marks.lock();
+            let found = marks.get(marks.partition_point(|mark| mark.count < count)).cloned();
+            if self.has_passed(count) { Some(None) } else { found.map(Some) }
+        };
+        existing().map_or_else(
+            || {
+                let issue = self.issue.lock();
+                existing().map_or_else(|| self.record(&issue).map(Some), Ok)
+            },
+            Ok,
+        )
+    }
+
+    /// Takes no more work and gives the stream back, leaving a final event.
+    pub(super) fn close(&self) {
+        let mut issue = self.issue.lock();
+        if issue.queue.is_some() && self.capture().is_none() {
+            // One more operation stands for what was queued through the raw handle.
+            issue.issued += 1;
+            if let Err(error) = self.record(&issue) {
+                self.device.abandon("close a stream", &error);
+            }
+        }
+        let queue = issue.queue.take();
+        drop(issue);
+        drop(queue);
+    }
+}
+
+impl fmt::Display for Timeline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let role = match self.role {
+            Role::User => "",
+            Role::Private => "private ",
+            Role::Capturing(_) => "capturing ",
+        };
+        write!(f, "{role}stream {}{}", self.id, self.label)
+    }
+}
+
+/// The moment at which a stream has finished its first `count` operations.
+#[derive(Clone)]
+pub(crate) struct Point {
+    pub(crate) timeline: Arc<Timeline>,
+    pub(crate) count: u64,
+}
+
+impl Point {
+    /// Whether the point is known to have passed, without asking the device.
+    #[inline]
+    pub(crate) fn has_passed(&self) -> bool {
+        self.timeline.has_passed(self.count)
+    }
+
+    /// Asks the device, without waiting for it.
+    pub(crate) fn is_done(&self) -> Result<bool> {
+        self.reach(|mark| mark.event.signal().is_done())
+    }
+
+    pub(crate) fn wait(&self) -> Result<()> {
+        self.reach(|mark| mark.event.signal().synchronize().map(|()| true)).map(drop)
+    }
+
+    /// Returns once the work before the point touches no memory any more, whatever it takes.
+    pub(crate) fn settle(&self) {
+        if let Err(error) = self.wait() {
+            self.timeline.device.abandon("wait for work on memory that is being let go", &error);
+        }
+    }
+
+    /// Records an event now, so that waiting for the point will not wait for later work.
+    pub(crate) fn pin_down(&self) -> Result<()> {
+        self.timeline.mark(self.count).map(drop)
+    }
+
+    fn reach(&self, has_passed: impl FnOnce(&Mark) -> Result<bool>) -> Result<bool> {
+        self.timeline.refuse_host_wait()?;
+        if self.has_passed() {
+            return Ok(true);
+        }
+        self.timeline.device.health.check_not_lost()?;
+        let Some(mark) = self.timeline.mark(self.count)? else { return Ok(true) };
+        let done = has_passed(&mark)?;
+        if done {
+            self.timeline.advance(mark.count);
+        }
+        Ok(done)
+    }
+}

@@ -1,0 +1,41 @@
+//! What the library shares with the process around it: its life cycle, the way in, its threads.
+
+pub(crate) mod entry;
+mod heap;
+pub(crate) mod life;
+
+use std::thread;
+use std::time::Duration;
+
+pub(crate) use heap::HeapBytes;
+
+use crate::error::{Error, Result};
+
+/// Starts a detached thread named `gpu-<role>`.
+pub(crate) fn spawn(role: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+    let started = thread::Builder::new().name(format!("gpu-{role}")).spawn(body);
+    started.map(drop).map_err(|cause| Error::exhausted(format!("no {role} thread: {cause}")))
+}
+
+/// Pauses between polls: briefly at first, then long enough to leave the core to others.
+#[derive(Default)]
+pub(crate) struct Backoff {
+    pauses: u32,
+}
+
+impl Backoff {
+    const YIELDS: u32 = 512;
+
+    /// Whether the polling has gone on for so long that each pause is a sleep.
+    pub(crate) fn is_sleeping(&self) -> bool {
+        self.pauses >= Self::YIELDS
+    }
+
+    pub(crate) fn pause(&mut self) {
+        match self.pauses.checked_sub(Self::YIELDS) {
+            None => thread::yield_now(),
+            Some(sleeps) => thread::sleep(Duration::from_micros(u64::from(sleeps.min(500)))),
+        }
+        self.pauses = self.pauses.saturating_add(1);
+    }
+}

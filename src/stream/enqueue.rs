@@ -1,0 +1,228 @@
+//! The one door to raw pointers.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::fmt;
+use std::panic::Location;
+
+use bytemuck::Pod;
+use smallvec::SmallVec;
+
+use super::Stream;
+use crate::backend::host::{HostCall, HostFunction};
+use crate::backend::{Arguments, Grid, Library, Queue};
+use crate::config::Backend;
+use crate::error::{Error, Result};
+use crate::handles::Lease;
+use crate::memory::{DeviceSlice, OwnedBlock, Region, byte_len};
+use crate::order::{Access, Operation};
+use crate::process::entry::{api, named};
+
+/// What a user's operation names: its arguments in order, and the accesses among them.
+#[derive(Default)]
+pub(crate) struct Operands<'a> {
+    pub(crate) arguments: Arguments,
+    pub(crate) accesses: SmallVec<[Access<'a>; 6]>,
+}
+
+impl<'a> Operands<'a> {
+    #[inline]
+    pub(crate) fn push(&mut self, region: Region<'a>, write: bool) {
+        self.arguments.push_buffer(region.touch(write));
+        self.accesses.push(region.access(write));
+    }
+}
+
+enum Named<'a> {
+    Buffer(Region<'a>, bool),
+    Scratch(usize),
+}
+
+/// An operation of the user's own, being put together. See [`Stream::enqueue`].
+#[must_use = "nothing is queued until `run`"]
+pub struct Enqueue<'a> {
+    stream: &'a Stream,
+    named: SmallVec<[Named<'a>; 6]>,
+    libraries: SmallVec<[Library; 2]>,
+}
+
+impl Stream {
+    /// Starts an operation that calls cuDNN, cuSPARSE or any other library, ordered like our own.
+    /// Name what it reads, writes and needs, then [`run`](Enqueue::run) it.
+    ///
+    /// ```
+    /// # use gpu_device_manager::{Backend, Config, GpuDeviceManager};
+    /// # let gpu = GpuDeviceManager::new(Config::default().backend(Backend::Host));
+    /// # let stream = gpu.device(0)?.default_stream()?;
+    /// let x = stream.upload(&[1.0f32, 2.0])?;
+    /// let mut y = stream.alloc::<f32>(2)?;
+    /// // SAFETY: the work reads x, writes y, and is queued on the given stream.
+    /// unsafe {
+    ///     stream.enqueue().read(&x).write(&mut y).run(|raw| {
+    ///         // On a GPU, pass `raw.pointers()` and `raw.stream()` to a library here.
+    ///         raw.on_host(|call| Ok(call.write::<f32>(1)?.copy_from_slice(call.read(0)?)))
+    ///     })??;
+    /// }
+    /// assert_eq!(*stream.download(&y)?.wait()?, [1.0, 2.0]);
+    /// # gpu_device_manager::Result::Ok(())
+    /// ```
+    pub fn enqueue(&self) -> Enqueue<'_> {
+        Enqueue { stream: self, named: SmallVec::new(), libraries: SmallVec::new() }
+    }
+}
+
+impl<'a> Enqueue<'a> {
+    /// The work reads `slice`.
+    pub fn read<T: Pod>(mut self, slice: &'a DeviceSlice<T>) -> Self {
+        self.named.push(Named::Buffer(slice.region(), false));
+        self
+    }
+
+    /// The work writes `slice`, and may read it.
+    pub fn write<T: Pod>(mut self, slice: &'a mut DeviceSlice<T>) -> Self {
+        self.named.push(Named::Buffer(slice.region(), true));
+        self
+    }
+
+    /// The work needs `bytes` of device memory for itself, aligned to 256, from the pool.
+    pub fn scratch(mut self, bytes: usize) -> Self {
+        self.named.push(Named::Scratch(bytes));
+        self
+    }
+
+    /// The work needs a handle of `library`, bound to the stream and in its default modes.
+    pub fn handle(mut self, library: Library) -> Self {
+        if !self.libraries.contains(&library) {
+            self.libraries.push(library);
+        }
+        self
+    }
+
+    /// Makes the stream wait for conflicting work, then calls `issue` with the device's context
+    /// current. It cannot call this library, and other threads wait for it, so keep it to the raw
+    /// calls. If it panics, what it has queued is still ordered.
+    ///
+    /// # Safety
+    /// `issue` queues its work on [`Raw::stream`], or makes that stream wait for it. The work stays
+    /// within the named slices, writes only those named as written, and keeps no pointer or handle
+    /// beyond its end. In a capture, it does only what the driver can capture.
+    #[track_caller]
+    pub unsafe fn run<R>(self, issue: impl FnOnce(&Raw<'_>) -> R) -> Result<R> {
+        let place = Location::caller();
+        let Self { stream, named, libraries } = self;
+        api("run", || {
+            let (timeline, source) = (stream.timeline(), stream.source());
+            timeline.admit(&[])?;
+            // These may recover from a lack of memory, which they cannot under the operation's locks.
+            let scratch = |named: &Named<'_>| match named {
+                Named::Scratch(bytes) => {
+                    source.0.alloc_for(timeline, byte_len::<u8>(*bytes)?, place).map(Some)
+                }
+                Named::Buffer(..) => Ok(None),
+            };
+            let scratch: SmallVec<[Option<OwnedBlock>; 6]> =
+                named.iter().map(scratch).collect::<Result<_>>()?;
+            let lease = |&library| Lease::new(&*stream.core().handles, library, source, place);
+            let mut leases: SmallVec<[_; 2]> =
+                libraries.iter().map(lease).collect::<Result<_>>()?;
+
+            let mut operands = Operands::default();
+            for (named, scratch) in named.iter().zip(&scratch) {
+                match (named, scratch) {
+                    (Named::Buffer(region, write), _) => operands.push(*region, *write),
+                    (Named::Scratch(bytes), block) => {
+                        block.iter().for_each(|block| operands.push(block.region(*bytes), true))
+                    }
+                }
+            }
+            let parts: SmallVec<[_; 2]> =
+                leases.iter_mut().map(|lease| (lease.library(), lease.parts())).collect();
+            operands.accesses.extend(
+                parts
+                    .iter()
+                    .filter_map(|(_, (_, workspace))| Some(workspace.as_ref()?.access(true))),
+            );
+
+            let Operands { arguments, accesses } = &mut operands;
+            let done = timeline.submit(Operation::named(&"enqueue"), accesses, |queue| {
+                let _entered = timeline.device.driver.enter()?;
+                let mut handles = [None; Library::ALL.len()];
+                for (library, (handle, workspace)) in parts {
+                    handles[library as usize] =
+                        Some(handle.lend(queue, workspace.map(|workspace| workspace.touch(true)))?);
+                }
+                let pointers = arguments
+                    .buffers()
+                    .flatten()
+                    .map(|touch| touch.address as *mut c_void)
+                    .collect();
+                Ok(issue(&Raw {
+                    queue,
+                    backend: timeline.device.settings.backend,
+                    arguments,
+                    pointers,
+                    handles,
+                }))
+            });
+            done.map(|(_, result)| result)
+        })
+    }
+}
+
+impl fmt::Debug for Enqueue<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Enqueue on {:?}", self.stream)
+    }
+}
+
+/// What [`Enqueue::run`] gives its closure.
+pub struct Raw<'a> {
+    queue: &'a dyn Queue,
+    backend: Backend,
+    arguments: &'a Arguments,
+    pointers: SmallVec<[*mut c_void; 6]>,
+    handles: [Option<*mut c_void>; Library::ALL.len()],
+}
+
+impl Raw<'_> {
+    /// The address of each slice and each piece of scratch memory, in the order of naming.
+    pub fn pointers(&self) -> &[*mut c_void] {
+        &self.pointers
+    }
+
+    /// The stream to queue on: a `CUstream`, which is also a `cudaStream_t`.
+    pub fn stream(&self) -> *mut c_void {
+        self.queue.raw()
+    }
+
+    /// The handle of `library`, if it was named.
+    pub fn handle(&self, library: Library) -> Option<*mut c_void> {
+        self.handles[library as usize]
+    }
+
+    /// On the host backend, queues `work` in place of a library's call. Its arguments are what was
+    /// named, in order. An error or a panic in it loses the device, as a kernel's fault does.
+    #[track_caller]
+    pub fn on_host(
+        &self,
+        work: impl Fn(&HostCall<'_>) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<()> {
+        named("on_host", || {
+            if self.backend != Backend::Host {
+                return Err(Error::unsupported("a closure runs only on the host backend"));
+            }
+            let function = HostFunction::new("enqueue", Box::new(work));
+            // SAFETY: the arguments are the operation's own, which is being queued.
+            unsafe { self.queue.launch(&function, &Grid::new([1; 3], [1; 3]), self.arguments) }
+        })
+    }
+}
+
+impl fmt::Debug for Raw<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Raw")
+            .field("stream", &self.stream())
+            .field("pointers", &self.pointers)
+            .finish()
+    }
+}

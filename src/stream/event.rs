@@ -1,0 +1,153 @@
+//! Moments on a stream, to wait for, await or time.
+
+use std::fmt;
+use std::panic::Location;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::Stream;
+use crate::backend::Signal;
+use crate::error::{Error, Result};
+use crate::order::{Operation, Point, Watch};
+use crate::process::entry::{self, Disposed, api};
+
+/// The moment at which a stream has finished the work that was queued before the event was recorded.
+/// It can be awaited on any executor. Buffers need no events: they are ordered by themselves.
+#[derive(Clone)]
+pub struct Event(Disposed<Recorded>);
+
+#[derive(Clone)]
+struct Recorded {
+    point: Point,
+    timer: Option<Arc<dyn Signal>>,
+}
+
+impl Stream {
+    /// An event behind the work queued so far.
+    #[track_caller]
+    pub fn record(&self) -> Result<Event> {
+        api("record", || {
+            Ok(Event(Disposed::new(Recorded { point: self.now(&"event")?, timer: None })))
+        })
+    }
+
+    /// An event that also takes the device's time, for [`Event::elapsed_since`].
+    #[track_caller]
+    pub fn record_timed(&self) -> Result<Event> {
+        api("record_timed", || {
+            let timeline = self.timeline();
+            timeline.refuse_capture("it cannot hold a timed event")?;
+            timeline.admit(&[])?;
+            let timer: Arc<dyn Signal> = timeline.device.driver.create_signal(true)?.into();
+            let operation = Operation::named(&"timed event").recorded(true);
+            let (count, ()) = timeline.submit(operation, &mut [], |queue| queue.record(&*timer))?;
+            Ok(Event(Disposed::new(Recorded { point: timeline.point(count), timer: Some(timer) })))
+        })
+    }
+
+    /// Makes later work on this stream wait for `event`, which may be of another device of the same
+    /// manager. The host does not wait.
+    #[track_caller]
+    pub fn wait_event(&self, event: &Event) -> Result<()> {
+        api("wait_event", || self.wait_for(&event.0.point))
+    }
+}
+
+impl Event {
+    /// Waits for the event.
+    #[track_caller]
+    pub fn wait(&self) -> Result<()> {
+        api("wait", || self.0.point.wait())
+    }
+
+    /// Whether the event has passed. This does not block.
+    #[track_caller]
+    pub fn is_done(&self) -> Result<bool> {
+        api("is_done", || self.0.point.is_done())
+    }
+
+    /// Waits for both events, and gives the device's time from `start` to this one, or zero if `start`
+    /// came later. Both are from [`Stream::record_timed`], on one device.
+    #[track_caller]
+    pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
+        api("elapsed_since", || {
+            let (Some(end_timer), Some(start_timer)) = (&self.0.timer, &start.0.timer) else {
+                return Err(Error::invalid("both events must come from record_timed"));
+            };
+            self.0.point.timeline.device.admit(&start.0.point.timeline.device, false)?;
+            start.0.point.wait()?;
+            self.0.point.wait()?;
+            end_timer.elapsed_since(&**start_timer)
+        })
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Event at operation {} of {}", self.0.point.count, self.0.point.timeline)
+    }
+}
+
+/// The future of an [`Event`] or a [`Stream`]. No thread is parked for it, and dropping it is harmless.
+#[must_use = "futures do nothing unless they are awaited"]
+pub struct Completion {
+    watch: Disposed<Result<Watch>>,
+    place: &'static Location<'static>,
+}
+
+impl Completion {
+    #[track_caller]
+    fn new(point: Result<Point>) -> Self {
+        Self { watch: Disposed::new(point.map(Watch::new)), place: Location::caller() }
+    }
+}
+
+impl Future for Completion {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        match entry::enter(|| self.watch.as_mut().map_err(|error| error.clone())?.poll(context)) {
+            Ok(poll) => poll.map(Ok),
+            Err(error) => Poll::Ready(Err(error.at("await", self.place))),
+        }
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion").finish_non_exhaustive()
+    }
+}
+
+impl IntoFuture for &Event {
+    type Output = Result<()>;
+    type IntoFuture = Completion;
+
+    #[track_caller]
+    fn into_future(self) -> Completion {
+        Completion::new(Ok(self.0.point.clone()))
+    }
+}
+
+impl IntoFuture for Event {
+    type Output = Result<()>;
+    type IntoFuture = Completion;
+
+    #[track_caller]
+    fn into_future(self) -> Completion {
+        (&self).into_future()
+    }
+}
+
+/// Completes with the work that is queued at the time of the `.await`.
+impl IntoFuture for &Stream {
+    type Output = Result<()>;
+    type IntoFuture = Completion;
+
+    #[track_caller]
+    fn into_future(self) -> Completion {
+        Completion::new(entry::enter(|| self.now(&"await")))
+    }
+}

@@ -1,0 +1,126 @@
+//! Allocating, copying and filling in a stream's order.
+
+use std::panic::Location;
+
+use bytemuck::Pod;
+
+use super::Stream;
+use crate::error::Result;
+use crate::memory::{DeviceBuffer, DeviceSlice, Matrix, MatrixMut, byte_len};
+use crate::process::entry::api;
+use crate::transfer::{self, Download, check_lengths};
+
+impl Stream {
+    /// A buffer of `len` elements with unspecified contents.
+    #[inline]
+    #[track_caller]
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        let place = Location::caller();
+        api("alloc", || self.buffer(len, place))
+    }
+
+    /// A buffer of `len` zeroed elements.
+    #[track_caller]
+    pub fn alloc_zeroed<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        let place = Location::caller();
+        api("alloc_zeroed", || {
+            let buffer = self.buffer::<T>(len, place)?;
+            transfer::fill(self.timeline(), buffer.region(), &[0])?;
+            Ok(buffer)
+        })
+    }
+
+    /// A new buffer that holds `values`. They may be changed as soon as this returns.
+    #[track_caller]
+    pub fn upload<T: Pod>(&self, values: &[T]) -> Result<DeviceBuffer<T>> {
+        let place = Location::caller();
+        api("upload", || {
+            let mut buffer = self.buffer(values.len(), place)?;
+            self.send(&mut buffer, values, place)?;
+            Ok(buffer)
+        })
+    }
+
+    /// Queues a copy of `values`, which may be changed as soon as this returns. It waits only for
+    /// staging space. In a capture, every replay writes the values as they are now.
+    #[track_caller]
+    pub fn upload_into<T: Pod>(&self, dst: &mut DeviceSlice<T>, values: &[T]) -> Result<()> {
+        let place = Location::caller();
+        api("upload_into", || self.send(dst, values, place))
+    }
+
+    /// Queues a copy of `src` to the host.
+    #[track_caller]
+    pub fn download<T: Pod>(&self, src: &DeviceSlice<T>) -> Result<Download<T>> {
+        let place = Location::caller();
+        api("download", || self.fetch(src, place))
+    }
+
+    /// Queues a copy between slices of the same length. Either may be a
+    /// [`PinnedBuffer`](crate::PinnedBuffer), or one may be on another device than this stream's: that
+    /// copy is direct if the devices are linked, and goes through pinned memory if not.
+    #[inline]
+    #[track_caller]
+    pub fn copy<T: Pod>(&self, dst: &mut DeviceSlice<T>, src: &DeviceSlice<T>) -> Result<()> {
+        api("copy", || {
+            check_lengths(dst.len(), src.len())?;
+            transfer::copy(self.timeline(), dst.region(), src.region())
+        })
+    }
+
+    /// Queues a copy between strided matrices, or batches, of the same shape, on this stream's device
+    /// or pinned. Both or neither are transposed, and rows are less than 2 GiB apart.
+    #[track_caller]
+    pub fn copy_matrix<T: Pod>(&self, dst: MatrixMut<'_, T>, src: Matrix<'_, T>) -> Result<()> {
+        api("copy_matrix", || {
+            transfer::copy_rows(
+                self.timeline(),
+                (dst.region, dst.layout),
+                (src.region, src.layout),
+                size_of::<T>(),
+            )
+        })
+    }
+
+    /// Queues setting every element of `dst` to `value`.
+    #[track_caller]
+    pub fn fill<T: Pod>(&self, dst: &mut DeviceSlice<T>, value: T) -> Result<()> {
+        api("fill", || transfer::fill(self.timeline(), dst.region(), bytemuck::bytes_of(&value)))
+    }
+
+    #[inline]
+    fn buffer<T: Pod>(
+        &self,
+        len: usize,
+        place: &'static Location<'static>,
+    ) -> Result<DeviceBuffer<T>> {
+        let (cache, timeline) = self.source();
+        Ok(DeviceBuffer::new(cache.alloc_for(timeline, byte_len::<T>(len)?, place)?, len))
+    }
+
+    pub(crate) fn send<T: Pod>(
+        &self,
+        dst: &mut DeviceSlice<T>,
+        values: &[T],
+        place: &'static Location<'static>,
+    ) -> Result<()> {
+        check_lengths(dst.len(), values.len())?;
+        let ((cache, timeline), bytes) = (self.source(), bytemuck::cast_slice(values));
+        if timeline.capture().is_none() {
+            return transfer::upload(self.timeline(), dst.region(), bytes);
+        }
+        // The graph cannot borrow the values, so it owns a copy on the device.
+        timeline.admit(&[dst.region().access(true)])?;
+        let constant = cache.alloc(bytes.len(), place)?;
+        transfer::upload(&cache.timeline, constant.region(bytes.len()), bytes)?;
+        transfer::copy(self.timeline(), dst.region(), constant.region(bytes.len()))
+    }
+
+    pub(crate) fn fetch<T: Pod>(
+        &self,
+        src: &DeviceSlice<T>,
+        place: &'static Location<'static>,
+    ) -> Result<Download<T>> {
+        Download::start(&self.core().memory, self.timeline(), src, place)
+    }
+}

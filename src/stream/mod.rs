@@ -1,0 +1,200 @@
+//! The streams, events and devices that users hold.
+
+mod device;
+mod enqueue;
+mod event;
+mod lease;
+mod memory;
+mod stats;
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+
+pub use device::Device;
+pub(crate) use device::DeviceCore;
+pub(crate) use enqueue::Operands;
+pub use enqueue::{Enqueue, Raw};
+pub use event::{Completion, Event};
+pub use lease::HandleLease;
+pub use stats::Stats;
+
+pub use crate::backend::Library;
+pub use crate::handles::HandleCounts;
+pub use crate::transfer::{Download, Downloaded};
+
+use crate::error::Result;
+use crate::memory::Cache;
+use crate::order::{Operation, Point, Role, Timeline};
+use crate::process::entry::{self, Contained, Disposed, api};
+
+/// A queue of work on one device. Calls return once the work is queued.
+///
+/// Work on different streams runs side by side, and is ordered wherever it shares a buffer: no manual
+/// event is needed. Clones are the same stream. Dropping the last one lets its queued work finish.
+#[derive(Clone)]
+pub struct Stream(Disposed<Arc<StreamCore>>);
+
+struct StreamCore {
+    device: Arc<DeviceCore>,
+    timeline: Arc<Timeline>,
+    /// For a capturing stream, the cache of `parent`.
+    cache: Arc<Cache>,
+    /// The stream that a capture was started from.
+    parent: Option<Arc<StreamCore>>,
+    priority: u32,
+}
+
+impl Drop for StreamCore {
+    fn drop(&mut self) {
+        if self.parent.is_none() {
+            self.cache.close();
+            self.device.memory.timelines.close(&self.timeline);
+        }
+    }
+}
+
+impl Stream {
+    pub(crate) fn create(device: &Arc<DeviceCore>, priority: u32) -> Result<Self> {
+        Ok(Self::new(device, device.memory.timelines.create(priority, Role::User)?, priority))
+    }
+
+    pub(crate) fn new(device: &Arc<DeviceCore>, timeline: Arc<Timeline>, priority: u32) -> Self {
+        let cache = Cache::new(device.memory.clone(), timeline.clone());
+        let core = StreamCore { device: device.clone(), timeline, cache, parent: None, priority };
+        Self(Disposed::new(Arc::new(core)))
+    }
+
+    /// A stream that records on `timeline`, and takes its memory from where this one does.
+    pub(crate) fn capturing(&self, timeline: Arc<Timeline>) -> Self {
+        let StreamCore { device, cache, priority, .. } = &**self.0;
+        let parent = Some(Arc::clone(&self.0));
+        let core = StreamCore {
+            device: device.clone(),
+            timeline,
+            cache: cache.clone(),
+            parent,
+            priority: *priority,
+        };
+        Self(Disposed::new(Arc::new(core)))
+    }
+
+    #[inline]
+    pub(crate) fn timeline(&self) -> &Arc<Timeline> {
+        &self.0.timeline
+    }
+
+    #[inline]
+    pub(crate) fn core(&self) -> &Arc<DeviceCore> {
+        &self.0.device
+    }
+
+    /// Where memory for work on this stream comes from.
+    #[inline]
+    pub(crate) fn source(&self) -> (&Arc<Cache>, &Timeline) {
+        (&self.0.cache, &self.0.timeline)
+    }
+
+    /// The stream's device.
+    pub fn device(&self) -> Device {
+        Device::new(self.core().clone())
+    }
+
+    /// The priority that the stream was made with: 0 is the default, and higher is more urgent.
+    pub fn priority(&self) -> u32 {
+        self.0.priority
+    }
+
+    /// Names the stream in logs.
+    pub fn set_label(&self, label: &str) {
+        self.timeline().label.set(label);
+    }
+
+    /// The stream's label, if it has one.
+    pub fn label(&self) -> Option<String> {
+        self.timeline().label.get()
+    }
+
+    /// The raw stream, a `CUstream` on a GPU, to name it to another library. It is valid until the
+    /// stream is dropped or released. Work queued on it directly is not ordered against other
+    /// streams: reach buffers through [`enqueue`](Self::enqueue).
+    #[track_caller]
+    pub fn as_raw(&self) -> Result<*mut c_void> {
+        api("as_raw", || Ok(self.timeline().queue()?.0.raw()))
+    }
+
+    /// Waits for all work queued so far. `(&stream).await` does the same without blocking.
+    #[track_caller]
+    pub fn synchronize(&self) -> Result<()> {
+        api("synchronize", || self.timeline().synchronize())
+    }
+
+    /// Whether all work queued so far is done. This does not wait for the device.
+    #[track_caller]
+    pub fn is_idle(&self) -> Result<bool> {
+        api("is_idle", || self.timeline().is_idle())
+    }
+
+    /// A new stream of the same priority whose work starts after all that is queued here so far. In a
+    /// capture, it is a branch of the graph, and must be [joined](Self::join).
+    #[track_caller]
+    pub fn fork(&self) -> Result<Stream> {
+        api("fork", || {
+            let start = self.now(&"fork")?;
+            if let Some(capture) = self.timeline().capture() {
+                return Ok(self.capturing(capture.fork(&start)?));
+            }
+            let fork = Self::create(self.core(), self.priority())?;
+            fork.wait_for(&start)?;
+            Ok(fork)
+        })
+    }
+
+    /// Makes later work here wait for all that is queued on `other` so far. The host does not wait.
+    #[track_caller]
+    pub fn join(&self, other: &Stream) -> Result<()> {
+        api("join", || self.wait_for(&other.now(&"join")?))
+    }
+
+    /// Runs `callback` on another thread once the work queued so far is done. Later work on this
+    /// stream waits for it, and on a GPU so do the callbacks of other streams.
+    ///
+    /// It cannot call the library, but may drop the library's objects. A panic is logged and goes no
+    /// further. If the device is lost first, it is dropped without being called.
+    #[track_caller]
+    pub fn callback(&self, callback: impl FnOnce() + Send + 'static) -> Result<()> {
+        let callback = Contained::new(callback);
+        let contained = move || {
+            if let Err(message) = entry::contain(callback.into_inner()) {
+                log::error!("a callback panicked: {message}");
+            }
+        };
+        api("callback", || {
+            self.timeline().refuse_capture("it cannot hold a callback, which runs only once")?;
+            let operation = Operation::named(&"callback");
+            self.timeline()
+                .submit(operation, &mut [], |queue| queue.callback(Box::new(contained)))
+                .map(drop)
+        })
+    }
+
+    /// A point with its own event, behind all work so far, also that queued through the raw stream.
+    fn now(&self, name: &dyn fmt::Display) -> Result<Point> {
+        self.timeline().sequence(Operation::named(name).recorded(true), &mut [])
+    }
+
+    fn wait_for(&self, point: &Point) -> Result<()> {
+        let timeline = self.timeline();
+        timeline.sequence(Operation::named(&"wait").after(point), &mut [])?;
+        timeline
+            .capture()
+            .filter(|_| timeline.id != point.timeline.id)
+            .map_or(Ok(()), |capture| capture.joined(point))
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on device {}", self.timeline(), self.timeline().device.id())
+    }
+}

@@ -1,0 +1,166 @@
+//! Copies and fills of memory that devices reach by themselves.
+
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+
+use crate::backend::{Address, Copy2d, Pattern, Queue};
+use crate::error::{Error, Result};
+use crate::memory::{Layout, Region};
+use crate::order::{Operation, Point, Role, Timeline};
+
+/// One copy as one operation. The caller has seen to it that the stream can reach both sides.
+#[inline]
+pub(super) fn copy_once(
+    timeline: &Arc<Timeline>,
+    dst: Region<'_>,
+    src: Region<'_>,
+    record: bool,
+) -> Result<u64> {
+    assert_eq!(dst.bytes, src.bytes);
+    let side = |region: Region<'_>| if region.block.is_pinned { "host" } else { "device" };
+    let name =
+        format_args!("copy of {} from {} to {}", ByteSize(dst.bytes as u64), side(src), side(dst));
+    let accesses = &mut [dst.access(true).shared(true), src.access(false).shared(true)];
+    let done =
+        timeline.submit(Operation::named(&name).recorded(record), accesses, |queue| {
+            match dst.bytes {
+                0 => Ok(()),
+                // SAFETY: both regions are in bounds and declared.
+                bytes => unsafe { queue.copy(Copy2d::contiguous(dst.address, src.address, bytes)) },
+            }
+        });
+    done.map(|(count, ())| count)
+}
+
+/// Copies on the stream's device, or between it and another one.
+#[inline]
+pub(crate) fn copy(timeline: &Arc<Timeline>, dst: Region<'_>, src: Region<'_>) -> Result<()> {
+    let is_remote = |region: Region<'_>| {
+        !region.block.is_pinned && !Arc::ptr_eq(&region.block.history.device, &timeline.device)
+    };
+    let (remote, local) = match (is_remote(dst), is_remote(src)) {
+        (false, false) => return copy_once(timeline, dst, src, true).map(drop),
+        (true, _) => (dst, src),
+        (false, true) => (src, dst),
+    };
+    timeline.admit(&[remote.access(false).shared(!local.block.is_pinned), local.access(false)])?;
+    timeline.refuse_capture("it cannot hold a copy between devices")?;
+    if remote.block.memory.is_shared_with(timeline.device.id())? {
+        return copy_once(timeline, dst, src, true).map(drop);
+    }
+    let timelines = &remote.block.memory.timelines;
+    let far = timelines.create(0, Role::Private)?;
+    let sides = if is_remote(dst) { (&far, timeline) } else { (timeline, &far) };
+    let result = copy_through_host(sides, dst, src).and_then(|()| {
+        timeline.sequence(Operation::named(&"copy between devices").after(&far.end()), &mut [])
+    });
+    timelines.close(&far);
+    result.map(|_: Point| ())
+}
+
+/// Each side's own device moves its half, through slots whose histories order the two.
+fn copy_through_host(
+    (writer, reader): (&Arc<Timeline>, &Arc<Timeline>),
+    dst: Region<'_>,
+    src: Region<'_>,
+) -> Result<()> {
+    let mut regions = [dst, src];
+    regions.sort_by_key(|region| Arc::as_ptr(region.block));
+    let _turns = regions.map(Region::take_turn);
+    let memory = &src.block.memory;
+    for offset in (0..src.bytes).step_by(memory.slot_bytes()) {
+        let bytes = memory.slot_bytes().min(src.bytes - offset);
+        let slot = memory.slot(bytes)?;
+        copy_once(reader, slot.region(bytes), src.part(offset, bytes), true)?;
+        copy_once(writer, dst.part(offset, bytes), slot.region(bytes), true)?;
+    }
+    Ok(())
+}
+
+/// Copies between two matrices of elements of `size` bytes.
+pub(crate) fn copy_rows(
+    timeline: &Arc<Timeline>,
+    (dst, to): (Region<'_>, Layout),
+    (src, from): (Region<'_>, Layout),
+    size: usize,
+) -> Result<()> {
+    if to.shape() != from.shape() || to.batch != from.batch {
+        return Err(Error::invalid(format!(
+            "shapes differ: the destination is {to}, the source {from}"
+        )));
+    } else if to.transposed != from.transposed {
+        return Err(Error::unsupported(format!(
+            "a copy cannot transpose: the destination is {to}, the source {from}"
+        )));
+    }
+    let (dst_pitch, src_pitch) =
+        (to.row_stride.saturating_mul(size), from.row_stride.saturating_mul(size));
+    let is_empty = to.is_empty() || size == 0;
+    if !is_empty && to.rows > 1 && dst_pitch.max(src_pitch) > i32::MAX as usize {
+        return Err(Error::overflow(format!(
+            "rows {} bytes apart; the most is 2³¹ − 1",
+            dst_pitch.max(src_pitch)
+        )));
+    }
+    let name = format_args!("copy of {to}");
+    let accesses = &mut [dst.access(true), src.access(false)];
+    let done = timeline.submit(Operation::named(&name).recorded(true), accesses, |queue| {
+        (0..if is_empty { 0 } else { to.batch }).try_for_each(|index| {
+            let dst = dst.address + index * to.batch_stride * size;
+            let src = src.address + index * from.batch_stride * size;
+            // SAFETY: each layout was checked against its region, and both are declared.
+            unsafe {
+                queue.copy(Copy2d {
+                    dst,
+                    dst_pitch,
+                    src,
+                    src_pitch,
+                    width: to.columns * size,
+                    rows: to.rows,
+                })
+            }
+        })
+    });
+    done.map(drop)
+}
+
+/// Repeats `element` over `dst`, which holds a whole number of them.
+pub(crate) fn fill(timeline: &Arc<Timeline>, dst: Region<'_>, element: &[u8]) -> Result<()> {
+    let name = format_args!("fill of {}", ByteSize(dst.bytes as u64));
+    let done = timeline.submit(Operation::named(&name), &mut [dst.access(true)], |queue| match dst
+        .bytes
+    {
+        0 => Ok(()),
+        // SAFETY: the region is in bounds and declared.
+        bytes => unsafe { repeat(queue, dst.address, bytes, element) },
+    });
+    done.map(drop)
+}
+
+unsafe fn repeat(queue: &dyn Queue, address: Address, bytes: usize, element: &[u8]) -> Result<()> {
+    let pattern = |word: &[u8]| match *word {
+        [a, b, c, d] => Pattern::Four(u32::from_ne_bytes([a, b, c, d])),
+        [a, b] => Pattern::Two(u16::from_ne_bytes([a, b])),
+        _ => Pattern::One(word[0]),
+    };
+    let width = 1 << (address | element.len() | 4).trailing_zeros();
+    let first = &element[..width];
+    // SAFETY: every range below lies within `address..address + bytes`, and `width` divides `address`.
+    unsafe {
+        if element.chunks(width).all(|word| word == first) {
+            return queue.fill(address, bytes / width, pattern(first));
+        }
+        // A backend repeats words only. So write one element, and double what is there.
+        for (index, word) in element.chunks(width).enumerate() {
+            queue.fill(address + index * width, 1, pattern(word))?;
+        }
+        let mut filled = element.len();
+        while filled < bytes {
+            let step = filled.min(bytes - filled);
+            queue.copy(Copy2d::contiguous(address + filled, address, step))?;
+            filled += step;
+        }
+    }
+    Ok(())
+}

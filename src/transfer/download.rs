@@ -1,0 +1,179 @@
+//! Asynchronous downloads, which own the memory that they arrive in.
+
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::panic::Location;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::{fmt, ptr, slice};
+
+use bytemuck::Pod;
+use bytesize::ByteSize;
+
+use super::direct::copy_once;
+use crate::backend::{ALIGNMENT, Address, Copy2d};
+use crate::error::{Error, Result};
+use crate::memory::{Block, DeviceSlice, Memory, Region, byte_len};
+use crate::order::{Operation, Point, Timeline, Watch};
+use crate::process::HeapBytes;
+use crate::process::entry::{self, Disposed, api};
+
+enum Storage {
+    Pinned(Arc<Block>),
+    Heap(Arc<HeapBytes>),
+}
+
+impl Storage {
+    fn address(&self) -> Address {
+        match self {
+            Self::Pinned(block) => block.address,
+            Self::Heap(heap) => heap.address(),
+        }
+    }
+}
+
+/// A copy to the host that is under way. [`wait`](Self::wait) for it, or `.await` it on any executor.
+///
+/// It holds the values as they are at its place in the stream's order. Dropping it is harmless, and
+/// it still delivers after the device is released.
+#[must_use = "a download is lost unless it is waited for"]
+pub struct Download<T> {
+    watch: Disposed<Watch>,
+    /// `None` once delivered.
+    values: Option<Downloaded<T>>,
+    place: &'static Location<'static>,
+}
+
+impl<T: Pod> Download<T> {
+    pub(crate) fn start(
+        memory: &Arc<Memory>,
+        timeline: &Arc<Timeline>,
+        src: &DeviceSlice<T>,
+        place: &'static Location<'static>,
+    ) -> Result<Self> {
+        let (len, bytes, src) = (src.len(), byte_len::<T>(src.len())?, src.region());
+        timeline.refuse_capture("it cannot hold a download: copy into a PinnedBuffer")?;
+        timeline.admit(&[src.access(false)])?;
+        let (storage, count) = match memory.lend_pinned(bytes, None)? {
+            Some(block) => {
+                let count = copy_once(timeline, block.region(bytes), src, true)?;
+                (Storage::Pinned(block), count)
+            }
+            None => into_heap(memory, timeline, src)?,
+        };
+        let values = Downloaded { storage: Disposed::new(storage), len, element: PhantomData };
+        Ok(Self {
+            watch: Disposed::new(Watch::new(timeline.point(count))),
+            values: Some(values),
+            place,
+        })
+    }
+
+    /// Waits for the values.
+    #[track_caller]
+    pub fn wait(mut self) -> Result<Downloaded<T>> {
+        api("wait", || self.arrival().wait().and_then(|()| self.deliver()))
+    }
+
+    /// Whether the values have arrived. This does not block.
+    #[track_caller]
+    pub fn is_done(&self) -> Result<bool> {
+        api("is_done", || self.arrival().is_done())
+    }
+
+    fn arrival(&self) -> &Point {
+        &self.watch.point
+    }
+
+    fn deliver(&mut self) -> Result<Downloaded<T>> {
+        self.values.take().ok_or_else(|| Error::invalid("the download was delivered already"))
+    }
+}
+
+/// The stream itself empties one slot into the heap, chunk by chunk, so that the caller need not wait.
+fn into_heap(
+    memory: &Arc<Memory>,
+    timeline: &Arc<Timeline>,
+    src: Region<'_>,
+) -> Result<(Storage, u64)> {
+    let size = ByteSize(src.bytes as u64);
+    log::warn!(
+        "a download of {size} is slow, as the pinned limit leaves no room: use a blocking copy or a PinnedBuffer"
+    );
+    let heap = Arc::new(HeapBytes::new(src.bytes, ALIGNMENT)?);
+    let step = memory.slot_bytes().min(src.bytes).max(1);
+    let slot = memory.slot(step)?;
+    let staged = slot.address;
+    let name = format_args!("copy of {size} from device to heap");
+    let accesses = &mut [slot.region(step).access(true), src.access(false)];
+    let (count, ()) =
+        timeline.submit(Operation::named(&name).recorded(true), accesses, |queue| {
+            (0..src.bytes).step_by(step).try_for_each(|offset| {
+                let (heap, bytes) = (heap.clone(), step.min(src.bytes - offset));
+                // SAFETY: both ranges are in bounds and declared.
+                unsafe { queue.copy(Copy2d::contiguous(staged, src.address + offset, bytes)) }?;
+                // SAFETY: this runs as a part of the operation, so the slot is ours. The closure keeps
+                // the heap alive, and nothing reads it before the operation is done.
+                queue.callback(Box::new(move || unsafe {
+                    ptr::copy_nonoverlapping(
+                        staged as *const u8,
+                        (heap.address() + offset) as *mut u8,
+                        bytes,
+                    );
+                }))
+            })
+        })?;
+    Ok((Storage::Heap(heap), count))
+}
+
+impl<T: Pod> Future for Download<T> {
+    type Output = Result<Downloaded<T>>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.get_mut();
+        match entry::enter(|| this.watch.poll(context)) {
+            Ok(Poll::Pending) => Poll::Pending,
+            done => Poll::Ready(
+                done.and_then(|_| this.deliver()).map_err(|error| error.at("await", this.place)),
+            ),
+        }
+    }
+}
+
+impl<T> fmt::Debug for Download<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Download on {}", self.watch.point.timeline)
+    }
+}
+
+/// The values that a [`Download`] brought. It derefs to `[T]`.
+///
+/// They lie in pooled pinned memory if there was room, so copy out what is to be kept for long.
+pub struct Downloaded<T> {
+    storage: Disposed<Storage>,
+    len: usize,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: Pod> Deref for Downloaded<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: users get this value only after the copy is done. The storage is aligned and this
+        // long, and nothing else has it.
+        unsafe { slice::from_raw_parts(self.storage.address() as *const T, self.len) }
+    }
+}
+
+impl<T: Pod> AsRef<[T]> for Downloaded<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T: Pod + fmt::Debug> fmt::Debug for Downloaded<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
+}
