@@ -7,6 +7,7 @@ use crate::error::{ErrorKind, Result};
 
 const RUNNING: u8 = 0;
 const FORKED: u8 = 1;
+#[cfg(feature = "cuda")]
 const EXITING: u8 = 2;
 
 static STATE: AtomicU8 = AtomicU8::new(RUNNING);

@@ -93,8 +93,8 @@ pub(super) unsafe fn run(call: &GemmCall) {
 unsafe fn scalars<S: Number>(call: &GemmCall) -> ([f64; 2], GemmShape) {
     let scalars = match call.scalars {
         Scalars::Host { alpha, beta } => [alpha, beta],
-        // SAFETY: the caller vouches for the addresses.
         Scalars::Device { alpha, beta } => {
+            // SAFETY: the caller vouches for the addresses.
             [alpha, beta].map(|at| unsafe { *(at as *const S) }.widen())
         }
     };
