@@ -44,6 +44,8 @@ pub mod interop;
 pub mod kernel;
 mod manager;
 pub mod memory;
+#[cfg(doctest)]
+mod misuse;
 mod order;
 mod process;
 pub mod stream;

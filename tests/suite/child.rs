@@ -1,0 +1,46 @@
+//! Runs a part of a test in a process of its own, for what cannot be undone.
+
+use std::env;
+use std::process::{self, Command, Stdio};
+use std::thread;
+
+const VARIABLE: &str = "SUITE_CHILD";
+
+/// The test that is running, started again as a child process.
+#[derive(Clone)]
+pub struct Child {
+    test: String,
+}
+
+impl Child {
+    /// In the parent, gives the means to start children. In a child, runs `body` with the case that
+    /// it was started for, and exits.
+    pub fn running(body: impl FnOnce(&str)) -> Self {
+        if let Ok(case) = env::var(VARIABLE) {
+            body(&case);
+            println!("{VARIABLE} finished");
+            process::exit(0);
+        }
+        Self { test: thread::current().name().unwrap().to_owned() }
+    }
+
+    /// Runs a child with these variables, checks that it succeeds, and gives all that it printed.
+    #[track_caller]
+    pub fn run(&self, case: &str, variables: &[(&str, &str)]) -> String {
+        let output = Command::new(env::current_exe().unwrap())
+            .args([&self.test, "--exact", "--nocapture", "--include-ignored"])
+            .env(VARIABLE, case)
+            .envs(variables.iter().copied())
+            .stdin(Stdio::null())
+            .output()
+            .unwrap();
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        let has_finished = text.contains(&format!("{VARIABLE} finished"));
+        assert!(
+            output.status.success() && has_finished,
+            "case {case:?}: {}\n{text}",
+            output.status
+        );
+        text
+    }
+}

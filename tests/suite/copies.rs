@@ -1,0 +1,170 @@
+//! Every kind of copy and fill.
+
+use gpu_device_manager::{Config, Pod};
+
+use crate::common::*;
+
+fn round_trips(config: Config, sizes: &[usize]) {
+    let rig = Rig::with(config);
+    let words = counting(sizes.iter().max().unwrap() / 4 + 8);
+    let bytes: &[u8] = bytemuck::cast_slice(&words);
+    for (round, &size) in sizes.iter().enumerate() {
+        let (first, second) = (&bytes[round % 7..][..size], &bytes[9..][..size]);
+        let mut buffer = rig.filled(size + 4, 0xEEu8);
+        let mut middle = buffer.slice_mut(3..size + 3).unwrap();
+        rig.gpu.copy_host_mem_to_device(&mut middle, first).unwrap();
+        let download = rig.gpu.copy_device_mem_to_host_async(&middle, &rig.stream).unwrap();
+        rig.gpu.copy_host_mem_to_device_async(&mut middle, second, &rig.other()).unwrap();
+        assert!(rig.get(&buffer) == [&[0xEE; 3], second, &[0xEE]].concat(), "{size} bytes");
+        assert!(*download.wait().unwrap() == *first, "{size} bytes");
+    }
+}
+
+#[test]
+fn every_size_and_offset_arrives() {
+    round_trips(
+        Config::default(),
+        &[0, 1, 4095, 256 << 10, (256 << 10) + 1, MIB + 3, 37 * MIB + 11],
+    );
+}
+
+#[test]
+fn copies_arrive_with_many_threads_and_with_none() {
+    round_trips(Config::default().copy_threads(7), &[3 * MIB + 1, 9 * MIB]);
+    round_trips(Config::default().copy_threads(0), &[9 * MIB + 1]);
+}
+
+#[test]
+fn copies_beyond_the_pinned_limit_arrive() {
+    round_trips(Config::default().pinned_limit(64 << 10).copy_threads(3), &[100, 40_000, MIB + 1]);
+}
+
+#[test]
+fn pinned_memory_stays_within_its_limit() {
+    let rig = Rig::with(Config::default().pinned_limit(2 << 20));
+    let values = counting(100_000);
+    let buffer = rig.stream.upload(&values).unwrap();
+    let downloads: Vec<_> = (0..8).map(|_| rig.stream.download(&buffer).unwrap()).collect();
+    let held: Vec<_> = downloads.into_iter().map(|download| download.wait().unwrap()).collect();
+    assert_same(&rig.get(&rig.stream.upload(&counting(LARGE)).unwrap()), &counting(LARGE));
+    held.iter().for_each(|downloaded| assert_same(downloaded, &values));
+    assert!(rig.device.stats().unwrap().pinned <= 2 << 20);
+}
+
+#[test]
+fn four_threads_copy_at_once() {
+    let rig = Rig::with(Config::default().copy_threads(3));
+    let (gpu, stream) = (&rig.gpu, &rig.stream);
+    std::thread::scope(|scope| {
+        for thread in 0..4 {
+            scope.spawn(move || {
+                let values = &counting(2 * LARGE)[thread..];
+                for _ in 0..3 {
+                    assert!(get(gpu, &stream.upload(values).unwrap()) == values);
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn async_copies_do_not_wait_for_their_stream() {
+    let rig = Rig::new();
+    let mut buffer = rig.filled(LARGE, 0u32);
+    let (mut source, mut target) =
+        (rig.device.alloc_pinned(LARGE).unwrap(), rig.device.alloc_pinned(LARGE).unwrap());
+    source.write().unwrap().fill(2);
+    let gate = Gate::on(&rig.stream);
+    rig.stream.upload_into(&mut buffer, &vec![1; LARGE]).unwrap();
+    let download = rig.stream.download(&buffer).unwrap();
+    rig.stream.copy(&mut buffer, &source).unwrap();
+    rig.stream.copy(&mut target, &buffer).unwrap();
+    assert!(!download.is_done().unwrap());
+    assert_all(&source.read().unwrap(), 2);
+    gate.open();
+    assert_all(&target.read().unwrap(), 2);
+    assert_all(&download.wait().unwrap(), 1);
+}
+
+#[test]
+fn blocking_copies_do_not_wait_for_unrelated_work() {
+    let rig = Rig::new();
+    let mut buffer = rig.filled(LARGE, 0u32);
+    let gate = Gate::on(&rig.stream);
+    rig.gpu.copy_host_mem_to_device(&mut buffer, &counting(LARGE)).unwrap();
+    assert_same(&rig.get(&buffer), &counting(LARGE));
+    gate.open();
+}
+
+#[test]
+fn mismatched_lengths_change_nothing() {
+    let rig = Rig::new();
+    let (mut three, four, mut host) = (rig.filled(3, 3u8), rig.filled(4, 4u8), [9u8; 2]);
+    assert_fails(
+        rig.stream.copy(&mut three, &four),
+        "the destination has 3 elements, the source 4",
+    );
+    assert_fails(
+        rig.gpu.copy_host_mem_to_device_async(&mut three, &host, &rig.stream),
+        "lengths differ",
+    );
+    assert_fails(
+        rig.gpu.copy_device_mem_to_host(&mut host, &four),
+        "the destination has 2 elements",
+    );
+    assert_eq!((rig.get(&three), host), (vec![3; 3], [9; 2]));
+}
+
+#[test]
+fn fills_take_any_element() {
+    fn check<T: Pod + PartialEq + std::fmt::Debug>(rig: &Rig, value: T) {
+        for len in [0, 1, 2, 1001] {
+            let mut buffer = rig.stream.alloc_zeroed::<T>(len + 2).unwrap();
+            rig.stream.fill(&mut buffer.slice_mut(1..=len).unwrap(), value).unwrap();
+            assert_same(
+                &rig.get(&buffer),
+                &[vec![T::zeroed()], vec![value; len], vec![T::zeroed()]].concat(),
+            );
+        }
+    }
+    let rig = Rig::new();
+    check(&rig, 7u8);
+    check(&rig, 0x0102u16);
+    check(&rig, -1.5f32);
+    check(&rig, std::f64::consts::PI);
+    check(&rig, u64::MAX);
+    check(&rig, [1u8, 2, 3]);
+    check(&rig, [1.0f32, 2.0, 3.0]);
+}
+
+#[test]
+fn strided_copies_leave_the_padding_alone() {
+    let rig = Rig::new();
+    let mut pinned = rig.device.alloc_pinned::<u16>(14).unwrap();
+    pinned.write().unwrap().iter_mut().zip(1..).for_each(|(slot, value)| *slot = value);
+    let (mut dense, mut padded) = (rig.filled(8, 0u16), rig.filled(12, 0u16));
+    let source = pinned.matrix_strided(2, 2, 3).unwrap().batched(2, 7).unwrap();
+    rig.stream.copy_matrix(dense.matrix_mut(2, 2).unwrap().batched(2, 4).unwrap(), source).unwrap();
+    assert_eq!(rig.get(&dense), [1, 2, 4, 5, 8, 9, 11, 12]);
+    rig.other()
+        .copy_matrix(
+            padded.matrix_strided_mut(2, 4, 7).unwrap().t(),
+            dense.matrix(2, 4).unwrap().t(),
+        )
+        .unwrap();
+    assert_eq!(rig.get(&padded), [1, 2, 4, 5, 0, 0, 0, 8, 9, 11, 12, 0]);
+    rig.stream
+        .copy_matrix(
+            pinned.matrix_strided_mut(2, 1, 13).unwrap(),
+            padded.matrix_strided(2, 1, 7).unwrap(),
+        )
+        .unwrap();
+    assert_eq!(pinned.read().unwrap()[12..], [13, 8]);
+
+    let result =
+        rig.stream.copy_matrix(padded.matrix_mut(2, 3).unwrap(), dense.matrix(3, 2).unwrap());
+    assert_fails(result, "shapes differ: the destination is 2×3, the source 3×2");
+    let result =
+        rig.stream.copy_matrix(padded.matrix_mut(2, 3).unwrap(), dense.matrix(3, 2).unwrap().t());
+    assert_fails(result, "a copy cannot transpose");
+}

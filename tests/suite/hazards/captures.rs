@@ -1,0 +1,101 @@
+//! Graphs, and what goes on around a capture.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread;
+
+use gpu_device_manager::{Config, GpuDeviceManager, Result, Stream};
+
+use crate::child::Child;
+use crate::common::*;
+
+#[test]
+fn the_first_gemm_is_inside_a_capture_and_a_hundred_graphs_come_and_go() {
+    let child = Child::running(|_| {
+        let rig = Rig::new();
+        let mut reserved = Vec::new();
+        for round in 0..100 {
+            let a = rig.filled(64 * 64, round as f32);
+            let (graph, c) = rig.stream.capture(|s| product(s, 64, &a, &a)).unwrap();
+            graph.replay(&rig.stream).unwrap();
+            drop(graph);
+            assert_all(&rig.get(&c), (64 * round * round) as f32);
+            rig.stream.synchronize().unwrap();
+            reserved.push(rig.device.stats().unwrap().reserved);
+        }
+        assert_all(&reserved[10..], reserved[10]);
+        assert_eq!(rig.device.stats().unwrap().in_use, 0);
+    });
+    child.run("", &[]);
+}
+
+#[test]
+fn a_graph_outlives_its_thread_buffers_host_data_and_a_trim() {
+    let rig = Rig::new();
+    let stream = rig.other();
+    let record = move || {
+        let (a, host) = (stream.upload(&[1.0, 2.0, 3.0, 4.0]).unwrap(), vec![0.0, 1.0, 1.0, 0.0]);
+        stream.capture(|s| product(s, 2, &a, &s.upload(&host)?)).unwrap()
+    };
+    let (graph, mut c) = thread::spawn(record).join().unwrap();
+    for _ in 0..2 {
+        rig.device.trim().unwrap();
+        let bystanders = [(); 8].map(|()| rig.filled(4, 9.0f32));
+        rig.stream.fill(&mut c, 0.0).unwrap();
+        graph.replay(&rig.stream).unwrap();
+        assert_eq!(rig.get(&c), [2.0, 1.0, 4.0, 3.0]);
+        bystanders.iter().for_each(|bystander| assert_all(&rig.get(bystander), 9.0));
+    }
+}
+
+#[test]
+fn other_threads_allocate_copy_exit_trim_and_synchronize_during_a_capture() {
+    let rig = Rig::new();
+    let (kernel, doomed_kernel, ones) = (rig.add_kernel(), rig.add_kernel(), rig.filled(9, 1u32));
+    let (mut ours, mut theirs) = (rig.filled(9, 0u32), rig.filled(9, 0u32));
+    let (gpu, device, stream) = (&rig.gpu, &rig.device, &rig.stream);
+    let disturb = || {
+        add(stream, &doomed_kernel, &ones, &mut theirs).unwrap();
+        drop(doomed_kernel);
+        assert_same(&get(gpu, &stream.upload(&counting(LARGE)).unwrap()), &counting(LARGE));
+        assert_works(&gpu.create_stream().unwrap());
+        device.synchronize().unwrap();
+        device.trim().unwrap();
+        // Its release destroys a handle and unpins memory, both of which wait for the whole device.
+        let other = GpuDeviceManager::new(Config::default());
+        assert_works(&other.device(0).unwrap().default_stream().unwrap());
+    };
+    let record = |s: &Stream| {
+        add(s, &kernel, &ones, &mut ours)?;
+        thread::scope(|scope| scope.spawn(disturb).join().unwrap());
+        add(s, &kernel, &ones, &mut ours)
+    };
+    let (graph, ()) = stream.capture(record).unwrap();
+    (0..2).for_each(|_| graph.replay(stream).unwrap());
+    assert_eq!((rig.get(&ours), rig.get(&theirs)), (vec![4; 9], vec![1; 9]));
+}
+
+#[test]
+fn a_capture_ends_by_error_by_panic_or_with_a_fork_not_joined() {
+    let rig = Rig::new();
+    let start = |s: &Stream| -> Result<Stream> {
+        let fork = s.fork()?;
+        fork.alloc_zeroed::<u8>(MIB)?;
+        Ok(fork)
+    };
+    let failing = rig.stream.capture(|s| start(s).and_then(|_| s.alloc::<u64>(usize::MAX)));
+    assert_fails(failing, "alloc: size overflows");
+    assert_fails(rig.stream.capture(start), "capture: a fork was not joined");
+    let late = |s: &Stream| {
+        start(s).and_then(|fork| s.join(&fork).and_then(|()| fork.alloc_zeroed::<u8>(1)))
+    };
+    assert_fails(rig.stream.capture(late), "a fork was not joined after its last work");
+    let panicking = || rig.stream.capture::<()>(|s| start(s).map(|_| panic!("on purpose")));
+    assert!(catch_unwind(AssertUnwindSafe(panicking)).is_err());
+
+    let stats = rig.device.stats().unwrap();
+    assert_eq!((stats.in_use, stats.streams), (0, 1));
+    assert_works(&rig.stream);
+    let (graph, zeros) = rig.stream.capture(|s| s.alloc_zeroed::<u8>(3)).unwrap();
+    graph.replay(&rig.stream).unwrap();
+    assert_eq!(rig.get(&zeros), [0; 3]);
+}

@@ -1,0 +1,82 @@
+//! Settings, as people type them.
+
+use gpu_device_manager::check::Checker;
+use gpu_device_manager::{Backend, Config, GpuDeviceManager};
+
+use crate::child::Child;
+use crate::common::*;
+
+#[test]
+fn the_environment_is_read_as_people_type_it() {
+    let child = Child::running(|_| {
+        let gpu = GpuDeviceManager::instance();
+        match gpu.init_device() {
+            Ok(()) => {
+                let (backend, count) = (gpu.backend().unwrap(), gpu.device_count().unwrap());
+                let (stream, limit) =
+                    (gpu.default_stream().unwrap(), gpu.device(0).unwrap().stats().unwrap().limit);
+                let fresh = get(gpu, &stream.alloc::<u8>(1).unwrap())[0];
+                println!("{backend}, {count} devices, limit {limit}, fresh {fresh}.");
+            }
+            Err(error) => println!("{error}"),
+        }
+    });
+    let cases = [
+        ("GPU_MANAGER_BACKEND", " HoSt\r", "host, 1 devices"),
+        (
+            "GPU_MANAGER_BACKEND",
+            "gpu",
+            r#"bad setting GPU_MANAGER_BACKEND: "gpu" is not cuda or host"#,
+        ),
+        (
+            "GPU_MANAGER_BAKEND",
+            "host",
+            "GPU_MANAGER_BAKEND: no such variable; there are GPU_MANAGER_BACKEND, ",
+        ),
+        ("gpu_manager_host_devices", "2", "host, 2 devices"),
+        ("GPU_MANAGER_HOST_DEVICES", "  ", "host, 1 devices"),
+        ("GPU_MANAGER_HOST_DEVICES", "0", "host_devices: 0 is less than 1"),
+        ("GPU_MANAGER_MEMORY_LIMIT", "1.5 gib", "limit 1610612736,"),
+        ("GPU_MANAGER_MEMORY_LIMIT", "2GB", "limit 2000000000,"),
+        ("GPU_MANAGER_MEMORY_LIMIT", "4096", "limit 4096,"),
+        ("GPU_MANAGER_MEMORY_LIMIT", "1,5GB", r#""1,5GB" is not a size"#),
+        ("GPU_MANAGER_MEMORY_LIMIT", "-1", r#""-1" is not a size"#),
+        ("GPU_MANAGER_HOST_MEMORY", "1MiB", "limit 1048576,"),
+        ("GPU_MANAGER_PINNED_LIMIT", "1", "pinned_limit: 1 is less than 8192"),
+        ("GPU_MANAGER_COPY_THREADS", "many", r#""many" is not a whole number"#),
+        ("GPU_MANAGER_COPY_THREADS", "1000", "1000 is more than 256"),
+        ("GPU_MANAGER_CHECK", " 42 ", "fresh 255."),
+    ];
+    for (name, value, expected) in cases {
+        let output = child.run("", &[("GPU_MANAGER_BACKEND", "host"), (name, value)]);
+        assert!(output.contains(expected), "{name}={value:?}: {output}");
+    }
+    let checking = child.run("", &[("GPU_MANAGER_BACKEND", ""), ("GPU_MANAGER_CHECK", "1")]);
+    assert!(checking.contains("host, 1 devices"), "{checking}");
+    let both = child.run("", &[("GPU_MANAGER_BACKEND", "cuda"), ("GPU_MANAGER_CHECK", "1")]);
+    assert!(both.contains("checking mode needs the host backend"), "{both}");
+}
+
+#[test]
+fn the_program_wins_over_the_environment() {
+    let child = Child::running(|_| assert_eq!(host_manager(2).device_count().unwrap(), 2));
+    child.run("", &[("GPU_MANAGER_BACKEND", "cuda"), ("GPU_MANAGER_HOST_DEVICES", "5")]);
+}
+
+#[test]
+fn a_bad_config_is_refused_and_can_be_replaced() {
+    let gpu =
+        GpuDeviceManager::new(Config::default().backend(Backend::Cuda).checker(Checker::new(1)));
+    assert_fails(gpu.init_device(), "checking mode needs the host backend");
+    assert_fails(gpu.configure(Config::default().host_devices(65)), "65 is more than 64");
+    gpu.configure(Config::default().backend(Backend::Host)).unwrap();
+    gpu.init_device().unwrap();
+    assert_works(&gpu.default_stream().unwrap());
+}
+
+#[cfg(not(feature = "cuda"))]
+#[test]
+fn asking_for_cuda_without_the_feature_names_it() {
+    let gpu = GpuDeviceManager::new(Config::default().backend(Backend::Cuda));
+    assert_fails(gpu.init_device(), "needs the cargo feature `cuda`");
+}
