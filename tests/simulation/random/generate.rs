@@ -1,0 +1,173 @@
+//! Draws a program from a seed.
+
+use fastrand::Rng;
+
+use super::program::{Contents, Op, Product, Program, Setup, Target, View, Wait};
+
+/// Outside checking mode this many programs in a row have the same setup, and so share a manager.
+const PROGRAMS_PER_SETUP: u64 = 200;
+
+pub fn program(seed: u64, target: Target) -> Program {
+    let mut random = Rng::with_seed(seed);
+    let setup = match target {
+        Target::Checking => setup(&mut random, target),
+        _ => setup(&mut Rng::with_seed(seed / PROGRAMS_PER_SETUP), target),
+    };
+    // Few lengths, so that blocks are reused. Helpers join a copy only from 512 KiB on.
+    let mut lens = [0; 3].map(|_| match random.u8(..16) {
+        0 => random.usize(..3),
+        1 => random.usize(1000..2500),
+        2..5 => random.usize(100..400),
+        _ => random.usize(4..100),
+    });
+    if setup.copy_threads > 0 && setup.pinned_limit >= 1 << 20 && random.u8(..40) == 0 {
+        lens[0] = random.usize(140_000..200_000);
+    }
+    let mut generator = Generator { random, setup, lens };
+    let mut ops: Vec<Op> = (0..2).map(|_| generator.create_stream()).collect();
+    ops.extend((0..3).map(|_| generator.alloc()));
+    for _ in 0..generator.random.usize(5..50) {
+        let op = generator.outermost();
+        let is_empty_after = matches!(op, Op::Release);
+        ops.push(op);
+        if is_empty_after {
+            ops.extend([generator.create_stream(), generator.alloc(), generator.alloc()]);
+        }
+    }
+    Program { seed, setup, ops }
+}
+
+fn setup(random: &mut Rng, target: Target) -> Setup {
+    let is_host = target != Target::Gpu;
+    let pinned_limit = [8 << 10, 16 << 10, 64 << 10, 1 << 20][random.usize(..4)];
+    Setup {
+        target,
+        devices: if is_host && random.u8(..5) == 0 { 3 } else { 1 },
+        pinned_limit,
+        copy_threads: if random.u8(..4) == 0 { 2 } else { 0 },
+        memory_limit: (is_host && random.u8(..8) == 0).then(|| random.u64(3..24) << 10),
+    }
+}
+
+struct Generator {
+    random: Rng,
+    setup: Setup,
+    lens: [usize; 3],
+}
+
+impl Generator {
+    fn outermost(&mut self) -> Op {
+        // A release costs a GPU a new handle and a new module.
+        let releases = if self.setup.target == Target::Gpu { 1 } else { 40 };
+        match self.random.u32(..10_000) {
+            roll if roll < releases => Op::Release,
+            100..140 => {
+                let threads = 0..self.random.usize(2..4);
+                Op::Threads { bodies: threads.map(|_| self.body(4..16, Self::any)).collect() }
+            }
+            _ => self.any(),
+        }
+    }
+
+    fn body(&mut self, len: std::ops::Range<usize>, draw: fn(&mut Self) -> Op) -> Vec<Op> {
+        (0..self.random.usize(len)).map(|_| draw(self)).collect()
+    }
+
+    fn any(&mut self) -> Op {
+        let [on, which, salt] = [0; 3].map(|_| self.pick());
+        let (dst, src, flag) = (self.view(), self.view(), self.random.bool());
+        let is_gpu = self.setup.target == Target::Gpu;
+        match self.random.u8(..200) {
+            0..6 => Op::AllocPinned { on, len: self.len() },
+            6..9 => Op::Chunks { buffer: which, count: self.random.usize(1..4) },
+            9 => Op::Recast { buffer: which },
+            10..13 => Op::UploadBlocking { dst, salt },
+            13..25 => Op::Download { on, src },
+            25..28 => Op::DownloadBlocking { src },
+            28..32 => Op::Receive { download: which, wait: self.wait() },
+            32..35 => Op::DropDownload { download: which },
+            35..38 => Op::ReadPinned { buffer: which },
+            38..41 => Op::WritePinned { buffer: which, salt },
+            41 => Op::Callback { on, drops: flag.then_some(which) },
+            42..46 => self.create_stream(),
+            46..50 => Op::DropStream { stream: which },
+            50..53 => Op::Record { on, timed: flag },
+            53..56 => Op::WaitEvent { on, event: which },
+            56 => Op::ReachEvent { event: which, wait: self.wait() },
+            57..59 => Op::Synchronize { on, wait: self.wait() },
+            59..66 => Op::Capture { on, body: self.body(1..8, Self::capturable) },
+            66..82 => Op::Replay { on, graph: which },
+            82..84 => Op::DropGraph { graph: which },
+            84 if !is_gpu || self.random.u8(..8) == 0 => Op::Trim { on },
+            85..100 if self.setup.target != Target::Checking => Op::Stall { on },
+            100..116 if self.setup.devices > 1 => Op::CopyAcross { on, dst, src, outward: flag },
+            _ => self.capturable(),
+        }
+    }
+
+    fn capturable(&mut self) -> Op {
+        let [on, which, salt] = [0; 3].map(|_| self.pick());
+        let (dst, src, flag) = (self.view(), self.view(), self.random.bool());
+        match self.random.u8(..50) {
+            0..9 => self.alloc(),
+            9..16 => Op::Free { buffer: which },
+            16..22 => Op::Upload { on, dst, salt },
+            22..28 => Op::Copy { on, dst, src, as_bytes: flag },
+            28..30 => {
+                let gaps = [0; 2].map(|_| self.random.usize(..4));
+                Op::CopyMatrix { on, dst, src, columns: self.random.usize(1..9), gaps }
+            }
+            30..34 => Op::Fill { on, dst, salt, in_pairs: flag },
+            34..37 => Op::Gemm { on, c: dst, a: src, b: self.view(), product: self.product() },
+            37..44 => Op::Kernel { on, dst, src, salt },
+            44..46 => Op::Enqueue { on, dst, src },
+            46..49 => Op::Fork { on },
+            _ => Op::Join { on, other: which },
+        }
+    }
+
+    fn create_stream(&mut self) -> Op {
+        Op::CreateStream { device: self.pick(), urgent: self.random.u8(..4) == 0 }
+    }
+
+    fn alloc(&mut self) -> Op {
+        let contents = match self.random.u8(..8) {
+            0 => Contents::Unspecified,
+            1 | 2 => Contents::Zeroed,
+            _ => Contents::Uploaded(self.pick()),
+        };
+        Op::Alloc { on: self.pick(), len: self.len(), contents }
+    }
+
+    fn product(&mut self) -> Product {
+        Product {
+            shape: [0; 3].map(|_| self.random.usize(1..6)),
+            transposed: [0; 3].map(|_| self.random.bool()),
+            alpha: [1.0, -1.0, 2.0][self.random.usize(..3)],
+            beta: [0.0, 1.0, -1.0][self.random.usize(..3)],
+        }
+    }
+
+    fn view(&mut self) -> View {
+        match self.random.bool() {
+            true => View(self.pick(), 0, 0),
+            false => View(self.pick(), self.random.u8(..=8), self.random.u8(..=8)),
+        }
+    }
+
+    fn wait(&mut self) -> Wait {
+        match self.random.u8(..16) {
+            0 => Wait::Await,
+            1..5 => Wait::Poll,
+            _ => Wait::Block,
+        }
+    }
+
+    fn len(&mut self) -> usize {
+        self.lens[self.random.usize(..3)]
+    }
+
+    fn pick(&mut self) -> u8 {
+        self.random.u8(..60)
+    }
+}

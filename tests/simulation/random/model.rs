@@ -1,0 +1,129 @@
+//! The sequential model: each operation takes effect at once, on plain vectors.
+//!
+//! Values are small whole numbers, so every result is exact. NaN stands for a value that is
+//! unspecified, or comes from one, and matches anything.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use super::program::Product;
+
+pub const UNSPECIFIED: f32 = f32::NAN;
+
+/// Up to here, sums of whole numbers are exact in any order.
+const EXACT: f32 = (1 << 23) as f32;
+
+/// A range of one buffer's values.
+#[derive(Clone)]
+pub struct Part {
+    values: Arc<Mutex<Vec<f32>>>,
+    range: Range<usize>,
+}
+
+impl Part {
+    pub fn new(values: Vec<f32>) -> Self {
+        Self { range: 0..values.len(), values: Arc::new(Mutex::new(values)) }
+    }
+
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        let range = self.range.start + range.start..self.range.start + range.end;
+        Self { values: self.values.clone(), range }
+    }
+
+    pub fn get(&self) -> Vec<f32> {
+        self.values.lock().unwrap()[self.range.clone()].to_vec()
+    }
+
+    /// Whether a graph's effects name this buffer.
+    pub fn is_recorded(&self) -> bool {
+        Arc::strong_count(&self.values) > 1
+    }
+
+    fn update(&self, change: impl FnOnce(&mut [f32])) {
+        change(&mut self.values.lock().unwrap()[self.range.clone()]);
+    }
+}
+
+/// What an operation does to its destination. A graph is a list of these.
+pub enum Effect {
+    Set { dst: Part, values: Vec<f32> },
+    Copy { dst: Part, src: Part },
+    CopyMatrix { dst: Part, src: Part, rows: usize, columns: usize, strides: [usize; 2] },
+    Mix { dst: Part, src: Part, salt: f32 },
+    Gemm { c: Part, a: Part, b: Part, product: Product },
+}
+
+impl Effect {
+    pub fn apply(&self) {
+        match self {
+            Self::Set { dst, values } => dst.update(|dst| copy(dst, values)),
+            Self::Copy { dst, src } => {
+                let src = src.get();
+                dst.update(|dst| copy(dst, &src));
+            }
+            Self::CopyMatrix { dst, src, rows, columns, strides: [to, from] } => {
+                let src = src.get();
+                for row in 0..*rows {
+                    dst.update(|dst| copy(&mut dst[row * to..], &src[row * from..][..*columns]));
+                }
+            }
+            Self::Mix { dst, src, salt } => {
+                let src = src.get();
+                dst.update(|dst| {
+                    for (y, x) in dst.iter_mut().zip(src) {
+                        *y =
+                            if x.abs() + y.abs() < EXACT { mix(*y, x, *salt) } else { UNSPECIFIED };
+                    }
+                });
+            }
+            Self::Gemm { c, a, b, product } => {
+                let (a, b) = (a.get(), b.get());
+                c.update(|c| gemm(c, &a, &b, product));
+            }
+        }
+    }
+}
+
+/// Copies as much as both sides hold.
+fn copy(dst: &mut [f32], src: &[f32]) {
+    let len = dst.len().min(src.len());
+    dst[..len].copy_from_slice(&src[..len]);
+}
+
+/// What the kernel computes. Two calls do not commute, and the result is small.
+pub fn mix(y: f32, x: f32, salt: f32) -> f32 {
+    ((2 * (y as i32 % 13) + x as i32 % 13 + salt as i32) % 13) as f32
+}
+
+fn gemm(c: &mut [f32], a: &[f32], b: &[f32], product: &Product) {
+    let Product { shape: [m, n, k], transposed, alpha, beta } = *product;
+    let at = |operand: usize, row, column, rows, columns| match transposed[operand] {
+        true => column * rows + row,
+        false => row * columns + column,
+    };
+    for (row, column) in (0..m).flat_map(|row| (0..n).map(move |column| (row, column))) {
+        let c = &mut c[at(2, row, column, m, n)];
+        let terms = (0..k)
+            .map(|inner| alpha * a[at(0, row, inner, m, k)] * b[at(1, inner, column, k, n)])
+            .chain((beta != 0.0).then_some(beta * *c));
+        let is_exact = terms.clone().map(f32::abs).sum::<f32>() < EXACT;
+        *c = if is_exact { terms.sum() } else { UNSPECIFIED };
+    }
+}
+
+/// Values that differ with the salt and the position.
+pub fn pattern(len: usize, salt: u8) -> Vec<f32> {
+    (0..len).map(|index| ((index + index / 61 + usize::from(salt)) % 61) as f32 - 30.0).collect()
+}
+
+/// # Panics
+/// If `found` is not what the model expects.
+#[track_caller]
+pub fn verify(found: &[f32], expected: &[f32]) {
+    assert_eq!(found.len(), expected.len());
+    let is_wrong = |(found, expected): (&f32, &f32)| found != expected && !expected.is_nan();
+    if let Some(index) = found.iter().zip(expected).position(is_wrong) {
+        let (len, found, expected) = (found.len(), found[index], expected[index]);
+        panic!("element {index} of {len} is {found}, but the model has {expected}");
+    }
+}

@@ -1,0 +1,431 @@
+//! Runs a program on the library and on the model, side by side. A difference is a panic.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::{mem, panic, thread};
+
+use gpu_device_manager::kernel::Grid;
+use gpu_device_manager::{Download, ErrorKind, Event, Graph, Result, Stream};
+
+use super::buffers::{Buffer, Buffers, Destination, Place, Source, Storage, choose};
+use super::model::{Effect, Part, UNSPECIFIED, pattern, verify};
+use super::program::{Contents, Op, View, Wait};
+use super::rig::{Open, Rig};
+use super::work;
+
+/// Runs `ops`, then reads back everything that is left.
+pub fn run(rig: &Rig, ops: &[Op]) -> Result<()> {
+    let mut world = World::new(rig)?;
+    world.run(ops)?;
+    world.finish()
+}
+
+#[derive(Default)]
+struct Callbacks {
+    queued: AtomicUsize,
+    called: AtomicUsize,
+}
+
+struct Recorded {
+    graph: Graph,
+    device: u32,
+    effects: Vec<Effect>,
+}
+
+/// What one thread of a program holds.
+struct World<'a> {
+    rig: &'a Rig,
+    devices: Arc<[Open]>,
+    /// Never empty. During a capture, its branches.
+    streams: Vec<Stream>,
+    buffers: Buffers<'a>,
+    downloads: Vec<(Download<f32>, Vec<f32>)>,
+    events: Vec<Event>,
+    graphs: Vec<Recorded>,
+    callbacks: Arc<Callbacks>,
+    /// The effects of the capture that is under way.
+    recording: Option<Vec<Effect>>,
+    /// Buffers from before a release, to be dropped with everything else.
+    stale: Vec<Buffer>,
+}
+
+fn pick<T>(items: &[T], number: u8) -> Option<&T> {
+    items.get(usize::from(number).checked_rem(items.len())?)
+}
+
+fn take<T>(items: &mut Vec<T>, number: u8) -> Option<T> {
+    usize::from(number).checked_rem(items.len()).map(|index| items.remove(index))
+}
+
+fn poll(is_done: impl Fn() -> Result<bool>) -> Result<()> {
+    while !is_done()? {
+        thread::yield_now();
+    }
+    Ok(())
+}
+
+impl<'a> World<'a> {
+    fn new(rig: &'a Rig) -> Result<Self> {
+        Ok(Self {
+            rig,
+            devices: rig.devices()?,
+            streams: vec![rig.gpu.default_stream()?],
+            buffers: Buffers::default(),
+            downloads: Vec::new(),
+            events: Vec::new(),
+            graphs: Vec::new(),
+            callbacks: Arc::default(),
+            recording: None,
+            stale: Vec::new(),
+        })
+    }
+
+    /// Under a memory limit an operation may find no memory, and must then have no effect.
+    fn run(&mut self, ops: &[Op]) -> Result<()> {
+        let is_limited = self.rig.setup.memory_limit.is_some();
+        ops.iter().try_for_each(|op| match self.step(op) {
+            Err(error) if is_limited && matches!(error.kind(), ErrorKind::OutOfMemory { .. }) => {
+                Ok(())
+            }
+            result => result,
+        })
+    }
+
+    fn finish(mut self) -> Result<()> {
+        for buffer in &self.buffers.own {
+            self.read_back((buffer.slice(..)?, buffer.model.clone()))?;
+        }
+        self.devices.iter().try_for_each(|open| open.device.synchronize())?;
+        self.verify_finished()
+    }
+
+    /// Checks what must hold once all work is done.
+    fn verify_finished(&mut self) -> Result<()> {
+        assert_eq!(self.callbacks.called.load(SeqCst), self.callbacks.queued.load(SeqCst));
+        for (download, expected) in self.downloads.drain(..) {
+            assert!(download.is_done()?, "a download outlasted its stream's work");
+            verify(&download.wait()?, &expected);
+        }
+        Ok(())
+    }
+
+    fn stream(&self, number: u8) -> Stream {
+        pick(&self.streams, number).unwrap().clone()
+    }
+
+    fn open(&self, stream: &Stream) -> &Open {
+        &self.devices[stream.device().id() as usize]
+    }
+
+    fn apply(&mut self, effect: Option<Effect>) {
+        match &mut self.recording {
+            Some(effects) => effects.extend(effect),
+            None => effect.iter().for_each(Effect::apply),
+        }
+    }
+
+    /// Queues `work` on a stream, with operands that the stream can reach.
+    fn queue<const N: usize>(
+        &mut self,
+        on: u8,
+        dst: View,
+        sources: [View; N],
+        work: impl FnOnce(&Stream, Destination<'_>, [Source<'_>; N]) -> Result<Effect>,
+    ) -> Result<()> {
+        let stream = self.stream(on);
+        let near = Place::Near(stream.device().id());
+        let work = |dst: Destination<'_>, sources: [Source<'_>; N]| work(&stream, dst, sources);
+        let effect = self.buffers.with_operands((near, dst), (near, sources), work)?;
+        self.apply(effect);
+        Ok(())
+    }
+
+    fn step(&mut self, op: &Op) -> Result<()> {
+        let rig = self.rig;
+        match *op {
+            Op::Alloc { on, len, contents } => self.alloc(on, len, contents)?,
+            Op::AllocPinned { on, len } => {
+                let storage = Storage::Pinned(self.stream(on).device().alloc_pinned(len)?);
+                self.buffers.own.push(Buffer { storage, model: Part::new(vec![0.0; len]) });
+            }
+            Op::Free { buffer } => drop(self.buffers.take(Place::Anywhere, buffer)),
+            Op::Chunks { buffer, count } => self.chunks(buffer, count),
+            Op::Recast { buffer } => {
+                if let Some(Buffer { storage: Storage::Device(buffer), model }) =
+                    self.buffers.take(Place::Unpinned, buffer)
+                {
+                    let storage = Storage::Device(buffer.into_cast::<u16>()?.into_cast()?);
+                    self.buffers.own.push(Buffer { storage, model });
+                }
+            }
+
+            Op::Upload { on, dst, salt } => {
+                self.queue(on, dst, [], |stream, dst, []| work::upload(stream, dst, salt))?
+            }
+            Op::UploadBlocking { dst, salt } => {
+                let (dst, none) = ((Place::Anywhere, dst), (Place::Anywhere, []));
+                let effect = self.buffers.with_operands(dst, none, |(mut to, dst), []| {
+                    let values = pattern(to.len(), salt);
+                    rig.gpu.copy_host_mem_to_device(&mut to, &values)?;
+                    Ok(Effect::Set { dst, values })
+                })?;
+                self.apply(effect);
+            }
+            Op::Download { on, src } => {
+                let stream = self.stream(on);
+                let near = Place::Near(stream.device().id());
+                if let Some((src, model)) = self.buffers.source(near, src)? {
+                    self.downloads.push((stream.download(&src)?, model.get()));
+                }
+            }
+            Op::DownloadBlocking { src } => {
+                if let Some(src) = self.buffers.source(Place::Anywhere, src)? {
+                    self.read_back(src)?;
+                }
+            }
+            Op::Receive { download, wait } => {
+                if let Some((download, expected)) = take(&mut self.downloads, download) {
+                    let values = match wait {
+                        Wait::Block => download.wait(),
+                        Wait::Poll => poll(|| download.is_done()).and_then(|()| download.wait()),
+                        Wait::Await => pollster::block_on(download),
+                    };
+                    verify(&values?, &expected);
+                }
+            }
+            Op::DropDownload { download } => drop(take(&mut self.downloads, download)),
+            Op::ReadPinned { buffer } => {
+                if let Some(Buffer { storage: Storage::Pinned(pinned), model }) =
+                    self.buffers.get(Place::Pinned, buffer)
+                {
+                    verify(&pinned.read()?, &model.get());
+                }
+            }
+            Op::WritePinned { buffer, salt } => {
+                if let Some(Buffer { storage: Storage::Pinned(pinned), model }) =
+                    self.buffers.get_mut(Place::Pinned, buffer)
+                {
+                    let values = pattern(pinned.len(), salt);
+                    pinned.write()?.copy_from_slice(&values);
+                    Effect::Set { dst: model.clone(), values }.apply();
+                }
+            }
+
+            Op::Copy { on, dst, src, as_bytes } => {
+                self.queue(on, dst, [src], |s, dst, [src]| work::copy(s, dst, src, as_bytes))?
+            }
+            Op::CopyAcross { on, dst, src, outward } => {
+                let stream = self.stream(on);
+                let (here, there) =
+                    (Place::On(stream.device().id()), Place::Off(stream.device().id()));
+                let (to, from) = if outward { (there, here) } else { (here, there) };
+                let effect =
+                    self.buffers.with_operands((to, dst), (from, [src]), |dst, [src]| {
+                        work::copy(&stream, dst, src, false)
+                    })?;
+                self.apply(effect);
+            }
+            Op::CopyMatrix { on, dst, src, columns, gaps } => {
+                self.queue(on, dst, [src], |stream, dst, [src]| {
+                    work::copy_matrix(stream, dst, src, columns, gaps)
+                })?
+            }
+            Op::Fill { on, dst, salt, in_pairs } => {
+                self.queue(on, dst, [], |stream, dst, []| work::fill(stream, dst, salt, in_pairs))?
+            }
+            Op::Gemm { on, c, a, b, product } => {
+                self.queue(on, c, [a, b], |stream, c, ab| work::gemm(stream, c, ab, product))?
+            }
+            Op::Kernel { on, dst, src, salt } => {
+                let mix = self.open(&self.stream(on)).mix.clone();
+                self.queue(on, dst, [src], |s, dst, [src]| work::launch(s, &mix, dst, src, salt))?
+            }
+            Op::Enqueue { on, dst, src } => {
+                self.queue(on, dst, [src], |s, dst, [src]| work::enqueue(s, rig, dst, src))?
+            }
+            Op::Stall { on } => {
+                let stream = self.stream(on);
+                // SAFETY: the kernel has no arguments and touches no memory.
+                unsafe {
+                    stream.launch(&self.open(&stream).stall, Grid::new([1; 3], [1; 3])).run()
+                }?
+            }
+            Op::Callback { on, drops } => {
+                let dropped = drops.and_then(|buffer| self.buffers.take(Place::Anywhere, buffer));
+                let callbacks = self.callbacks.clone();
+                callbacks.queued.fetch_add(1, SeqCst);
+                self.stream(on).callback(move || {
+                    drop(dropped);
+                    callbacks.called.fetch_add(1, SeqCst);
+                })?;
+            }
+
+            Op::CreateStream { device, urgent } => {
+                let device = &pick(&self.devices, device).unwrap().device;
+                let priority = if urgent { device.highest_priority() } else { 0 };
+                self.streams.push(device.create_stream_with_priority(priority)?);
+            }
+            Op::DropStream { stream } if self.streams.len() > 1 => {
+                drop(take(&mut self.streams, stream))
+            }
+            Op::DropStream { .. } => {}
+            Op::Fork { on } => self.streams.push(self.stream(on).fork()?),
+            Op::Join { on, other } => self.stream(on).join(&self.stream(other))?,
+            Op::Record { on, timed: true } => self.events.push(self.stream(on).record_timed()?),
+            Op::Record { on, timed: false } => self.events.push(self.stream(on).record()?),
+            Op::WaitEvent { on, event } => {
+                if let Some(event) = pick(&self.events, event) {
+                    self.stream(on).wait_event(event)?;
+                }
+            }
+            Op::ReachEvent { event, wait } => {
+                if let Some(event) = take(&mut self.events, event) {
+                    match wait {
+                        Wait::Block => event.wait()?,
+                        Wait::Poll => poll(|| event.is_done())?,
+                        Wait::Await => pollster::block_on((&event).into_future())?,
+                    }
+                    assert!(event.is_done()?, "an event that was waited for is not done");
+                }
+            }
+            Op::Synchronize { on, wait } => match (self.stream(on), wait) {
+                (stream, Wait::Block) => stream.synchronize()?,
+                (stream, Wait::Poll) => poll(|| stream.is_idle())?,
+                (stream, Wait::Await) => pollster::block_on(stream.into_future())?,
+            },
+
+            Op::Capture { on, ref body } => self.capture(on, body)?,
+            Op::Replay { on, graph } => self.replay(on, graph)?,
+            Op::DropGraph { graph } => drop(take(&mut self.graphs, graph)),
+
+            Op::Threads { ref bodies } => self.threads(bodies)?,
+            Op::Trim { on } => self.stream(on).device().trim()?,
+            Op::Release => self.release()?,
+        }
+        Ok(())
+    }
+
+    fn alloc(&mut self, on: u8, len: usize, contents: Contents) -> Result<()> {
+        let stream = self.stream(on);
+        let (buffer, values) = match contents {
+            Contents::Unspecified => (stream.alloc(len)?, vec![UNSPECIFIED; len]),
+            Contents::Zeroed => (stream.alloc_zeroed(len)?, vec![0.0; len]),
+            Contents::Uploaded(salt) => {
+                let values = pattern(len, salt);
+                (stream.upload(&values)?, values)
+            }
+        };
+        let model = Part::new(vec![UNSPECIFIED; len]);
+        self.apply(Some(Effect::Set { dst: model.clone(), values }));
+        self.buffers.own.push(Buffer { storage: Storage::Device(buffer), model });
+        Ok(())
+    }
+
+    fn chunks(&mut self, number: u8, count: usize) {
+        let Some(Buffer { storage: Storage::Device(buffer), model }) =
+            self.buffers.take(Place::Unpinned, number)
+        else {
+            return;
+        };
+        let len = buffer.len().div_ceil(count).max(1);
+        match buffer.into_chunks(len) {
+            Ok(chunks) => {
+                for (chunk, values) in chunks.into_iter().zip(model.get().chunks(len)) {
+                    let model = Part::new(values.to_vec());
+                    self.buffers.own.push(Buffer { storage: Storage::Device(chunk), model });
+                }
+            }
+            Err(rejected) => {
+                assert!(model.is_recorded(), "no graph holds the buffer, but: {rejected}");
+                self.buffers.own.push(Buffer { storage: Storage::Device(rejected.value), model });
+            }
+        }
+    }
+
+    fn read_back(&self, (src, model): Source<'_>) -> Result<()> {
+        let mut values = vec![0.0; src.len()];
+        self.rig.gpu.copy_device_mem_to_host(&mut values, &src)?;
+        verify(&values, &model.get());
+        Ok(())
+    }
+
+    fn capture(&mut self, on: u8, body: &[Op]) -> Result<()> {
+        let (stream, live) = (self.stream(on), mem::take(&mut self.streams));
+        self.recording = Some(Vec::new());
+        let captured = stream.capture(|origin| {
+            self.streams.push(origin.clone());
+            self.run(body)?;
+            self.streams[1..].iter().try_for_each(|fork| origin.join(fork))
+        });
+        self.streams = live;
+        let effects = self.recording.take().unwrap();
+        self.graphs.push(Recorded { graph: captured?.0, device: stream.device().id(), effects });
+        Ok(())
+    }
+
+    fn replay(&self, on: u8, graph: u8) -> Result<()> {
+        let stream = self.stream(on);
+        let fits = |recorded: &Recorded| recorded.device == stream.device().id();
+        let Some(index) = choose(self.graphs.iter(), graph, fits) else { return Ok(()) };
+        // Another thread's guard on a shared pinned buffer refuses the replay.
+        let may_be_guarded = self.buffers.shared.iter().any(Buffer::is_pinned);
+        match self.graphs[index].graph.replay(&stream) {
+            Err(error) if may_be_guarded && matches!(error.kind(), ErrorKind::InUse { .. }) => {
+                Ok(())
+            }
+            result => result.map(|()| self.graphs[index].effects.iter().for_each(Effect::apply)),
+        }
+    }
+
+    fn threads(&mut self, bodies: &[Vec<Op>]) -> Result<()> {
+        let mut shared = Vec::new();
+        let mut hands: Vec<Vec<Buffer>> = bodies.iter().map(|_| Vec::new()).collect();
+        for (index, buffer) in self.buffers.own.drain(..).enumerate() {
+            match index % 3 {
+                0 => shared.push(buffer),
+                _ => hands[(index - index / 3) % bodies.len()].push(buffer),
+            }
+        }
+        let (rig, streams, events, callbacks) =
+            (self.rig, &self.streams, &self.events, &self.callbacks);
+        let play = |own, body: &[Op]| -> Result<_> {
+            let mut world = World {
+                streams: streams.clone(),
+                buffers: Buffers { own, shared: &shared },
+                events: events.clone(),
+                callbacks: callbacks.clone(),
+                ..World::new(rig)?
+            };
+            world.run(body)?;
+            Ok((world.buffers.own, world.downloads, world.graphs))
+        };
+        let outcomes: Vec<_> = thread::scope(|scope| {
+            let spawn = |(own, body): (_, &'_ Vec<Op>)| {
+                let (body, play) = (body.clone(), &play);
+                scope.spawn(move || play(own, &body))
+            };
+            let threads: Vec<_> = hands.into_iter().zip(bodies).map(spawn).collect();
+            threads.into_iter().map(|thread| thread.join()).collect()
+        });
+        self.buffers.own = shared;
+        for outcome in outcomes {
+            let (own, downloads, graphs) = outcome.unwrap_or_else(|p| panic::resume_unwind(p))?;
+            self.buffers.own.extend(own);
+            self.downloads.extend(downloads);
+            self.graphs.extend(graphs);
+        }
+        Ok(())
+    }
+
+    fn release(&mut self) -> Result<()> {
+        self.rig.release()?;
+        self.verify_finished()?;
+        for stream in &self.streams {
+            let error = stream.alloc::<f32>(1).unwrap_err();
+            assert!(matches!(error.kind(), ErrorKind::Released { .. }), "{error}");
+        }
+        let mut old = mem::replace(self, World::new(self.rig)?);
+        self.stale.append(&mut old.buffers.own);
+        Ok(())
+    }
+}
