@@ -154,6 +154,9 @@ impl<'a, T: Element> Gemm<'a, T> {
 
     /// Reads alpha and beta, one element each, from device memory when the product runs. A graph
     /// reads them at each replay.
+    ///
+    /// `a` and `b` are then read even if alpha is 0, as cuBLAS does, so an infinity or a NaN in them
+    /// can reach `c`.
     pub fn scale_from(
         mut self,
         alpha: &'a DeviceSlice<T::Scalar>,

@@ -125,7 +125,7 @@ impl Case {
             );
             c[at] = if beta == 0.0 { f64::NAN } else { c[at] };
         }
-        if alpha == 0.0 {
+        if alpha == 0.0 && !self.device_scalars {
             a.fill(f64::NAN);
             b.fill(f64::NAN);
         }

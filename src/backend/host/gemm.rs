@@ -89,16 +89,15 @@ pub(super) unsafe fn run(call: &GemmCall) {
     }
 }
 
-/// Alpha and beta, and the shape with `k` at 0 if alpha says that a and b are not to be read.
-unsafe fn scalars<S: Number>(call: &GemmCall) -> ([f64; 2], GemmShape) {
-    let scalars = match call.scalars {
+/// Alpha and beta.
+unsafe fn scalars<S: Number>(call: &GemmCall) -> [f64; 2] {
+    match call.scalars {
         Scalars::Host { alpha, beta } => [alpha, beta],
         Scalars::Device { alpha, beta } => {
             // SAFETY: the caller vouches for the addresses.
             [alpha, beta].map(|at| unsafe { *(at as *const S) }.widen())
         }
-    };
-    (scalars, GemmShape { k: if scalars[0] == 0.0 { 0 } else { call.shape.k }, ..call.shape })
+    }
 }
 
 fn operands<T>(call: &GemmCall, index: usize) -> [Strided<T>; 3] {
@@ -109,7 +108,7 @@ fn operands<T>(call: &GemmCall, index: usize) -> [Strided<T>; 3] {
 unsafe fn in_place<T: Sum>(call: &GemmCall) {
     // SAFETY: the caller vouches for the operands, and every index is within the shape.
     unsafe {
-        let (scalars, shape) = scalars::<T>(call);
+        let (scalars, shape) = (scalars::<T>(call), call.shape);
         for index in 0..shape.batch {
             let operands = operands::<T>(call, index);
             T::product(&shape, scalars, operands);
@@ -124,7 +123,7 @@ unsafe fn in_place<T: Sum>(call: &GemmCall) {
 unsafe fn widened<T: Number>(call: &GemmCall) {
     // SAFETY: the caller vouches for the operands, and every index is within the shape.
     unsafe {
-        let (scalars, shape @ GemmShape { m, n, k, .. }) = scalars::<f32>(call);
+        let (scalars, shape @ GemmShape { m, n, k, .. }) = (scalars::<f32>(call), call.shape);
         let widen = |matrix: Strided<T>, rows: usize, columns: usize| -> Vec<f32> {
             let entry = |at: usize| (*matrix.at(at / columns, at % columns)).widen() as f32;
             (0..rows * columns).map(entry).collect()

@@ -52,7 +52,7 @@ fn the_host_side_of_an_async_copy_is_changed_dropped_forgotten_or_cancelled() {
     rig.stream.synchronize().unwrap();
     assert_all(&bystander.read().unwrap(), 0);
 
-    // On the host backend, as what is forgotten would keep the GPU's context from ending.
+    // On the host backend, as a leak checker on the GPU would report what is forgotten.
     let gpu = host_manager(1);
     let stream = gpu.device(0).unwrap().default_stream().unwrap();
     let mut buffer = stream.upload(&counting(LARGE)).unwrap();
