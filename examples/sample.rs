@@ -18,5 +18,6 @@ fn main() -> Result<()> {
     let mut product = [0.0; 4];
     gpu.copy_device_mem_to_host(&mut product, &c)?;
     println!("{product:?}");
+    drop((a, c));
     gpu.release_device()
 }
