@@ -1,0 +1,224 @@
+"""The test library's streams and buffers as Python objects, with Python's DLPack protocol."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import (
+    CFUNCTYPE,
+    byref,
+    c_bool,
+    c_char_p,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint64,
+    c_void_p,
+)
+from typing import Any, ClassVar
+
+DEVICE_CPU, DEVICE_CUDA = 1, 2
+# A capsule keeps the pointer to its name, so these must outlive it. The key is "is versioned".
+FRESH = {True: b"dltensor_versioned", False: b"dltensor"}
+USED = {True: b"used_dltensor_versioned", False: b"used_dltensor"}
+DELETER_OFFSET = {True: 16, False: 56}
+
+Deleter = CFUNCTYPE(None, c_void_p)
+
+
+def _python_api(name: str, *signature: Any) -> Any:
+    return ctypes.PYFUNCTYPE(*signature)((name, ctypes.pythonapi))
+
+
+_new_capsule = _python_api("PyCapsule_New", ctypes.py_object, c_void_p, c_char_p, c_void_p)
+_open_capsule = _python_api("PyCapsule_GetPointer", c_void_p, ctypes.py_object, c_char_p)
+_rename_capsule = _python_api("PyCapsule_SetName", ctypes.c_int, ctypes.py_object, c_char_p)
+
+
+class LibraryError(Exception):
+    """An error that the library returned."""
+
+
+class Calls:
+    """A C callback that counts its calls."""
+
+    # C may call one at any later time, so none is ever freed.
+    _all: ClassVar[list[Calls]] = []
+
+    def __init__(self, prototype: Any, then: Any = lambda: None) -> None:
+        def call(*arguments: object) -> None:
+            self.count += 1
+            then(*arguments)
+
+        self.count = 0
+        self.pointer = ctypes.cast(prototype(call), c_void_p)
+        self._all.append(self)
+
+    @classmethod
+    def of_deleter(cls, managed: int, versioned: bool) -> Calls:
+        """Puts a counter in front of a DLPack tensor's deleter."""
+        field = c_void_p.from_address(managed + DELETER_OFFSET[versioned])
+        calls = cls(Deleter, Deleter(field.value or 0))
+        field.value = calls.pointer.value
+        return calls
+
+
+class Library:
+    """The loaded library, with device 0 open."""
+
+    def __init__(self, path: str) -> None:
+        self._functions = ctypes.CDLL(path)
+        self.is_cuda = self.init()
+
+    def call(self, name: str, *arguments: object) -> None:
+        function = getattr(self._functions, f"gdm_{name}")
+        function.restype = c_char_p
+        if (message := function(*arguments)) is not None:
+            raise LibraryError(message.decode())
+
+    def get(self, result_type: Any, name: str, *arguments: object) -> Any:
+        result = result_type()
+        self.call(name, *arguments, byref(result))
+        return result.value
+
+    def init(self) -> bool:
+        return bool(self.get(c_bool, "init"))
+
+    def release(self) -> None:
+        self.call("release")
+
+    def in_use(self) -> int:
+        return int(self.get(c_uint64, "in_use"))
+
+    def create_stream(self) -> Stream:
+        return Stream(self, self.get(c_void_p, "create_stream"))
+
+    def borrow_stream(self, raw: int) -> Stream:
+        return Stream(self, self.get(c_void_p, "borrow_stream", c_void_p(raw)))
+
+
+class Boxed:
+    """Owns one of the library's boxes."""
+
+    destructor: ClassVar[str]
+
+    def __init__(self, library: Library, box: int) -> None:
+        self.library = library
+        self._as_parameter_ = c_void_p(box)
+
+    def take(self) -> c_void_p:
+        box, self._as_parameter_ = self._as_parameter_, c_void_p()
+        return box
+
+    def drop(self) -> None:
+        self.library.call(self.destructor, self.take())
+
+    def __del__(self) -> None:
+        self.drop()
+
+
+class Buffer(Boxed):
+    destructor = "drop_buffer"
+
+    def read(self, size: int) -> bytes:
+        data = ctypes.create_string_buffer(size)
+        self.library.call("read", self, c_size_t(size), data)
+        return data.raw
+
+
+class Imported(Buffer):
+    shape: tuple[int, ...]
+    deleter: Calls
+
+
+class Stream(Boxed):
+    destructor = "drop_stream"
+
+    def raw(self) -> int:
+        return int(self.library.get(c_void_p, "raw_stream", self))
+
+    def synchronize(self) -> None:
+        self.library.call("synchronize", self)
+
+    def is_idle(self) -> bool:
+        return bool(self.library.get(c_bool, "is_idle", self))
+
+    def stall(self, milliseconds: int) -> None:
+        self.library.call("stall", self, c_uint64(milliseconds))
+
+    def alloc(self, size: int) -> Buffer:
+        return Buffer(self.library, self.library.get(c_void_p, "alloc", self, c_size_t(size)))
+
+    def upload(self, data: bytes) -> Buffer:
+        buffer = self.alloc(len(data))
+        self.library.call("write", self, buffer, data)
+        return buffer
+
+    def address(self, buffer: Buffer) -> int:
+        """The buffer's address. This also makes the stream wait for the work that writes it."""
+        return int(self.library.get(c_void_p, "address", self, buffer) or 0)
+
+    def fill(self, buffer: Buffer, value: int) -> None:
+        self.library.call("fill", self, buffer, c_int32(value))
+
+    def copy(self, dst: Buffer, src: Buffer) -> None:
+        self.library.call("copy", self, dst, src)
+
+    def square(self, c: Buffer, a: Buffer, side: int) -> None:
+        self.library.call("square", self, c, a, c_size_t(side))
+
+    def wrap(self, address: int, size: int) -> tuple[Buffer, Calls]:
+        """The memory as a buffer, and the drops of its owner."""
+        drops = Calls(CFUNCTYPE(None))
+        arguments = (c_void_p(address), c_size_t(size), drops.pointer)
+        return Buffer(self.library, self.library.get(c_void_p, "wrap", self, *arguments)), drops
+
+    def from_dlpack(
+        self, tensor: Any, dtype: str, versioned: bool, ordered: bool = True
+    ) -> Imported:
+        """The consumer's side of the protocol. After an error, the capsule deletes the tensor."""
+        options: dict[str, object] = {"max_version": (1, 0)} if versioned else {}
+        if tensor.__dlpack_device__()[0] == DEVICE_CUDA:
+            options["stream"] = self.raw() if ordered else -1
+        capsule = tensor.__dlpack__(**options)
+        managed = _open_capsule(capsule, FRESH[versioned])
+        deleter, shape = Calls.of_deleter(managed, versioned), (c_int64 * 8)()
+        arguments = (c_void_p(managed), c_bool(versioned), dtype.encode(), shape)
+        try:
+            box = self.library.get(c_void_p, "import", self, *arguments)
+        except LibraryError:
+            calls = deleter.count
+            # The capsule's destructor calls Python, which must not have an exception in flight.
+            del capsule
+            assert (calls, deleter.count) == (0, 1), "a refused tensor must stay the caller's"
+            raise
+        _rename_capsule(capsule, USED[versioned])
+        buffer = Imported(self.library, box)
+        buffer.shape, buffer.deleter = tuple(size for size in shape if size >= 0), deleter
+        return buffer
+
+
+class Offer:
+    """The producer's side of the protocol, for one consumer, which must take the capsule."""
+
+    deleter: Calls
+
+    def __init__(self, buffer: Buffer, dtype: str, shape: Sequence[int], versioned: bool) -> None:
+        self.buffer, self.dtype, self.shape, self.versioned = buffer, dtype, shape, versioned
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (DEVICE_CUDA if self.buffer.library.is_cuda else DEVICE_CPU, 0)
+
+    def __dlpack__(self, *, stream: int | None = None, **options: object) -> object:
+        assert options.get("max_version") or not self.versioned, "the consumer knows no versions"
+        library = self.buffer.library
+        consumer = (
+            library.borrow_stream(stream or 1) if library.is_cuda else library.create_stream()
+        )
+        shape = (c_size_t * len(self.shape))(*self.shape)
+        arguments = (c_bool(self.versioned), self.dtype.encode(), shape, c_size_t(len(shape)))
+        managed = library.get(c_void_p, "export", self.buffer.take(), consumer, *arguments)
+        if not library.is_cuda:
+            consumer.synchronize()
+        self.deleter = Calls.of_deleter(managed, self.versioned)
+        return _new_capsule(managed, FRESH[self.versioned], None)
