@@ -42,6 +42,11 @@ impl Position {
         self.lane.progress.wait_while(&mut state, |state| state.done < self.count);
     }
 
+    fn check_intact(&self) -> Result<()> {
+        let is_intact = self.lane.state.lock().intact >= self.count;
+        if is_intact { Ok(()) } else { self.lane.core.health.check_not_lost() }
+    }
+
     pub(super) fn wait_for(&self, time: Duration) {
         let mut state = self.lane.state.lock();
         self.lane.progress.wait_while_for(&mut state, |state| state.done < self.count, time);
@@ -69,6 +74,8 @@ struct State {
     items: VecDeque<Item>,
     pushed: u64,
     done: u64,
+    /// How many of those were done before the device was lost, and so not skipped.
+    intact: u64,
     has_thread: bool,
     closed: bool,
 }
@@ -142,9 +149,18 @@ impl Lane {
             Item::Chore(chore) => chore(),
             Item::Callback(callback) if self.core.health.check_not_lost().is_ok() => callback(),
             Item::Callback(callback) => drop(callback),
-            Item::Wait(position) => position.wait(),
+            Item::Wait(position) => {
+                position.wait();
+                // What follows would pass off the results of skipped work as good.
+                if let Err(error) = position.check_intact() {
+                    self.core.lose(format!("it waited for work that was never done: {error}"));
+                }
+            }
         }
-        self.state.lock().done += 1;
+        let mut state = self.state.lock();
+        state.done += 1;
+        state.intact += u64::from(self.core.health.check_not_lost().is_ok());
+        drop(state);
         self.progress.notify_all();
     }
 
