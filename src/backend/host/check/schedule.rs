@@ -5,7 +5,8 @@
 //!
 //! Callbacks are the exception, as a program may block in one or wait for one by its own means. Each
 //! runs on a thread, and is waited for only during [`PATIENCE`]. One that nothing waits for is run
-//! once the program has left the backend alone for that long. Only then does timing affect the order.
+//! once the program has left the backend alone for that long, or after [`MOST_DELAYS`] times as long
+//! if it never does. Only then does timing affect the order.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -20,6 +21,7 @@ use crate::error::Result;
 use crate::process;
 
 const PATIENCE: Duration = Duration::from_millis(250);
+const MOST_DELAYS: u32 = 8;
 
 pub(super) struct Schedule {
     state: Mutex<State>,
@@ -140,15 +142,18 @@ fn step(state: &mut MutexGuard<'_, State>, lane: Arc<Lane>) {
     }
 }
 
-/// Runs the callbacks that an idle program may be waiting for.
+/// Runs the callbacks that the program may be waiting for.
 fn watch(schedule: &Weak<Schedule>) {
+    let mut delays = 0;
     loop {
         thread::sleep(PATIENCE);
         let Some(schedule) = schedule.upgrade() else { return };
         let mut state = schedule.state.lock();
-        if std::mem::take(&mut state.was_visited) {
+        if std::mem::take(&mut state.was_visited) && delays < MOST_DELAYS {
+            delays += 1;
             continue;
         }
+        delays = 0;
         for callback in state.callbacks.clone() {
             while !callback.is_done() && advance(&mut state, &callback).is_none() {}
         }
