@@ -1,0 +1,184 @@
+//! A program that uses every feature of the host backend, and checks each result that it gets.
+
+use std::sync::mpsc;
+
+use gpu_device_manager::interop::dlpack::{self, Abi};
+use gpu_device_manager::kernel::{self, Activation, Gemm, Grid, Kernel};
+use gpu_device_manager::{Config, DeviceSlice, GpuDeviceManager, Result, Stream};
+
+/// Three floats more than a staging slot, and so too long for a pooled download too.
+const LONG: usize = 1027;
+
+/// Devices 0 and 1 are linked, and 2 is reached through the host.
+pub fn config() -> Config {
+    Config::default().host_devices(3).pinned_limit(8 << 10).memory_limit(64 << 10)
+}
+
+pub fn run(gpu: &GpuDeviceManager) -> Result<()> {
+    gpu.init_device()?;
+    let (first, second) = (gpu.default_stream()?, gpu.create_stream()?);
+    host_copies(gpu, &first, &second)?;
+    device_copies(gpu, &first, &second)?;
+    products(&first, &second)?;
+    own_work(&first, &second)?;
+    events(&first)?;
+    graphs(&first, &second)?;
+    foreign_memory(&first, &second)?;
+    memory_pressure(&first, &second)?;
+
+    let survivor = first.upload(&[8.0f32])?;
+    let download = second.download(&survivor)?;
+    gpu.release_device()?;
+    assert_eq!(*download.wait()?, [8.0]);
+    Ok(())
+}
+
+#[track_caller]
+fn expect(stream: &Stream, slice: &DeviceSlice<f32>, values: &[f32]) -> Result<()> {
+    assert_eq!(&*stream.download(slice)?.wait()?, values);
+    Ok(())
+}
+
+fn host_copies(gpu: &GpuDeviceManager, first: &Stream, second: &Stream) -> Result<()> {
+    let (mut buffer, mut back) = (first.alloc(LONG)?, vec![0.0; LONG]);
+    gpu.copy_host_mem_to_device(&mut buffer, &[1.0; LONG])?;
+    drop(second.download(&buffer.slice(..4)?)?);
+    let earlier = gpu.copy_device_mem_to_host_async(&buffer, second)?;
+    gpu.copy_host_mem_to_device_async(&mut buffer, &[2.0; LONG], first)?;
+    gpu.copy_device_mem_to_host(&mut back, &buffer)?;
+    assert!(back == [2.0; LONG] && *earlier.wait()? == [1.0; LONG]);
+
+    for len in [4, LONG] {
+        let mut pinned = first.device().alloc_pinned::<f32>(len)?;
+        pinned.write()?.fill(3.0);
+        first.copy(&mut buffer.slice_mut(..len)?, &pinned)?;
+        second.fill(&mut buffer.slice_mut(..1)?, 4.0)?;
+        second.copy(&mut pinned, &buffer.slice(..len)?)?;
+        assert_eq!(pinned.read()?[..2], [4.0, 3.0]);
+        first.copy(&mut buffer.slice_mut(..len)?, &pinned)?;
+    }
+    Ok(())
+}
+
+fn device_copies(gpu: &GpuDeviceManager, first: &Stream, second: &Stream) -> Result<()> {
+    let mut chunks = first.alloc_zeroed::<f32>(8)?.into_chunks(4)?;
+    let (mut back, mut front) = (chunks.remove(1), chunks.remove(0));
+    second.fill(&mut front.cast_mut()?, [1.0f32, 2.0])?;
+    first.copy_matrix(back.matrix_strided_mut(2, 1, 3)?, front.matrix(2, 1)?)?;
+    for id in [1, 2] {
+        let far = gpu.device(id)?.default_stream()?;
+        let mut remote = far.alloc::<f32>(4)?;
+        first.copy(&mut remote, &back)?;
+        second.copy(&mut front, &remote)?;
+        expect(first, &front, &[1.0, 0.0, 0.0, 2.0])?;
+    }
+    Ok(())
+}
+
+fn products(first: &Stream, second: &Stream) -> Result<()> {
+    let (a, mut c) = (first.upload(&[1.0, 2.0, 3.0, 4.0])?, second.alloc(4)?);
+    kernel::sgemm(second, 1.0, a.matrix(2, 2)?.t(), a.matrix(2, 2)?, 0.0, c.matrix_mut(2, 2)?)?;
+    let (one, bias) = (a.slice(..1)?, a.slice(2..)?);
+    Gemm::new(a.matrix(2, 2)?, a.matrix(2, 2)?, c.matrix_mut(2, 2)?)
+        .scale_from(&one, &one)
+        .bias(&bias)
+        .activation(Activation::Relu)
+        .run(first)?;
+    expect(second, &c, &[20.0, 28.0, 32.0, 46.0])
+}
+
+fn own_work(first: &Stream, second: &Stream) -> Result<()> {
+    let double = Kernel::from_closure(&first.device(), "double", |call| {
+        call.write::<f32>(0)?.iter_mut().for_each(|x| *x *= 2.0);
+        Ok(())
+    })?;
+    let (mut x, mut y) = (first.upload(&[1.0f32, 2.0])?, first.alloc::<f32>(2)?);
+    // SAFETY: each closure touches only what is named, and is queued on the given stream.
+    unsafe {
+        second.launch(&double, Grid::linear(2)).write(&mut x).run()?;
+        first.enqueue().read(&x).scratch(64).write(&mut y).run(|raw| {
+            raw.on_host(|call| {
+                call.write::<f32>(2)?.copy_from_slice(call.read(0)?);
+                Ok(())
+            })
+        })??;
+    }
+    let (sender, receiver) = mpsc::channel();
+    first.callback(move || _ = sender.send(x.len()))?;
+    first.synchronize()?;
+    assert_eq!(receiver.try_recv(), Ok(2));
+    expect(second, &y, &[2.0, 4.0])
+}
+
+fn events(stream: &Stream) -> Result<()> {
+    let urgent = stream.device().create_stream_with_priority(1)?;
+    let (start, fork) = (stream.record_timed()?, stream.fork()?);
+    let values = fork.upload(&[5.0f32])?;
+    urgent.wait_event(&fork.record()?)?;
+    stream.join(&urgent)?;
+    drop(fork);
+    stream.record_timed()?.elapsed_since(&start)?;
+    assert!(start.is_done()?);
+    assert_eq!(*pollster::block_on(urgent.download(&values)?)?, [5.0]);
+    pollster::block_on(stream.into_future())?;
+    assert!(stream.is_idle()?);
+    Ok(())
+}
+
+fn graphs(first: &Stream, second: &Stream) -> Result<()> {
+    let (mut x, mut pinned) = (first.alloc::<f32>(1)?, first.device().alloc_pinned::<f32>(1)?);
+    let (graph, y) = first.capture(|s| {
+        let (factor, mut y, fork) = (s.upload(&[3.0])?, s.alloc(1)?, s.fork()?);
+        kernel::sgemm(&fork, 1.0, x.matrix(1, 1)?, factor.matrix(1, 1)?, 0.0, y.matrix_mut(1, 1)?)?;
+        s.join(&fork)?;
+        s.copy(&mut pinned, &y)?;
+        Ok(y)
+    })?;
+    first.fill(&mut x, 2.0)?;
+    graph.replay(second)?;
+    assert_eq!(*pinned.read()?, [6.0]);
+    second.fill(&mut x, 4.0)?;
+    graph.replay(first)?;
+    drop(graph);
+    expect(second, &y, &[12.0])
+}
+
+fn foreign_memory(first: &Stream, second: &Stream) -> Result<()> {
+    let mut values = vec![0.0f32; 2];
+    // SAFETY: the vector owns the memory, and nothing else uses it.
+    let mut wrapped = unsafe { first.wrap_memory(values.as_mut_ptr(), 2, values) }?;
+    second.fill(&mut wrapped, 7.0)?;
+    // SAFETY: the tensor is used only by the import, on the consumer's stream.
+    let tensor = unsafe { dlpack::export(wrapped, &[2], first, Abi::Versioned) }?;
+    // SAFETY: the tensor is the one just exported, and stays ours if the import fails.
+    let imported = unsafe { dlpack::import::<f32>(first, tensor, Abi::Versioned) };
+    // SAFETY: as above.
+    let (buffer, _) = imported.inspect_err(|_| unsafe { delete(tensor) })?;
+    expect(first, &buffer, &[7.0, 7.0])
+}
+
+/// # Safety
+/// `tensor` is a versioned DLPack tensor that the caller owns.
+unsafe fn delete(tensor: *mut std::ffi::c_void) {
+    #[repr(C)]
+    struct Header {
+        version: [u32; 2],
+        context: *mut std::ffi::c_void,
+        deleter: unsafe extern "C" fn(*mut std::ffi::c_void),
+    }
+    // SAFETY: such a tensor begins with this header.
+    unsafe { ((*tensor.cast::<Header>()).deleter)(tensor) }
+}
+
+/// The second large buffer fits only once the first has left its stream's cache.
+fn memory_pressure(first: &Stream, second: &Stream) -> Result<()> {
+    let mut cached = first.alloc::<u8>(40 << 10)?;
+    second.fill(&mut cached.slice_mut(..4)?, 1)?;
+    drop(cached);
+    let _large = second.alloc::<u8>(48 << 10)?;
+    let device = first.device();
+    device.trim()?;
+    device.synchronize()?;
+    assert_eq!(device.stats()?.cached, 0);
+    Ok(())
+}
