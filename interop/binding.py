@@ -167,10 +167,10 @@ class Stream(Boxed):
     def square(self, c: Buffer, a: Buffer, side: int) -> None:
         self.library.call("square", self, c, a, c_size_t(side))
 
-    def wrap(self, address: int, size: int) -> tuple[Buffer, Calls]:
-        """The memory as a buffer, and the drops of its owner."""
-        drops = Calls(CFUNCTYPE(None))
-        arguments = (c_void_p(address), c_size_t(size), drops.pointer)
+    def wrap(self, tensor: Any) -> tuple[Buffer, Calls]:
+        """A tensor's memory as a buffer, and the drops of the owner that keeps it alive."""
+        drops = Calls(CFUNCTYPE(None), [tensor].clear)
+        arguments = (c_void_p(tensor.data_ptr()), c_size_t(tensor.nbytes), drops.pointer)
         return Buffer(self.library, self.library.get(c_void_p, "wrap", self, *arguments)), drops
 
     def from_dlpack(

@@ -238,7 +238,7 @@ def an_export_is_not_reused_while_torch_reads_it(case: Case) -> None:
 
 def a_borrowed_stream_is_torchs_own(case: Case) -> None:
     tensor, copy, borrowed = case.tensor(0), case.tensor(1), case.borrow()
-    buffer, _ = borrowed.wrap(tensor.data_ptr(), SIZE)
+    buffer, _ = borrowed.wrap(tensor)
     stall_torch()
     tensor.fill_(7)
     borrowed.fill(buffer, 9)
@@ -254,7 +254,7 @@ def wrapped_memory_is_ordered_both_ways(case: Case) -> None:
     tensor, theirs, ours, borrowed = case.tensor(0), case.tensor(1), case.buffer(1), case.borrow()
     stall_torch()
     tensor.fill_(7)
-    buffer, drops = borrowed.wrap(tensor.data_ptr(), SIZE)
+    buffer, drops = borrowed.wrap(tensor)
     case.stream.copy(ours, buffer)
     case.stream.stall(STALL_MS)
     case.stream.fill(buffer, 9)
