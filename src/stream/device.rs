@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::Stream;
 use crate::backend::{Library, Properties};
+use crate::config::Backend;
 use crate::device::OpenDevice;
 use crate::error::{Error, ErrorKind, Result};
 use crate::handles::Handles;
@@ -100,6 +101,11 @@ impl Device {
     /// The device's id.
     pub fn id(&self) -> u32 {
         self.0.open.id()
+    }
+
+    /// The backend that the device belongs to.
+    pub fn backend(&self) -> Backend {
+        self.0.open.settings.backend
     }
 
     /// The device's identity, size and limits.

@@ -168,3 +168,31 @@ fn strided_copies_leave_the_padding_alone() {
         rig.stream.copy_matrix(padded.matrix_mut(2, 3).unwrap(), dense.matrix(3, 2).unwrap().t());
     assert_fails(result, "a copy cannot transpose");
 }
+
+#[test]
+fn pinned_buffers_are_filled_and_copied_in_a_streams_order() {
+    let rig = Rig::new();
+    let [mut first, mut second] = [(); 2].map(|()| rig.device.alloc_pinned::<u64>(LARGE).unwrap());
+    let gate = Gate::on(&rig.stream);
+    rig.stream.fill(&mut first, 7).unwrap();
+    rig.stream.upload_into(&mut first.slice_mut(..1).unwrap(), &[8]).unwrap();
+    rig.stream.copy(&mut second, &first).unwrap();
+    let download = rig.stream.download(&second.slice(..2).unwrap()).unwrap();
+    gate.open();
+    assert_eq!(*download.wait().unwrap(), [8, 7]);
+    assert_all(&second.read().unwrap()[1..], 7);
+}
+
+#[test]
+fn a_strided_copy_takes_many_rows() {
+    let rig = Rig::new();
+    let (source, mut column) =
+        (rig.stream.upload(&counting(3 * LARGE)).unwrap(), rig.filled(LARGE, 0u32));
+    rig.stream
+        .copy_matrix(
+            column.matrix_mut(LARGE, 1).unwrap(),
+            source.matrix_strided(LARGE, 1, 3).unwrap(),
+        )
+        .unwrap();
+    assert_same(&rig.get(&column), &counting(3 * LARGE).into_iter().step_by(3).collect::<Vec<_>>());
+}

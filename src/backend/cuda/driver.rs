@@ -188,8 +188,8 @@ impl Pinned for CudaPinned {
 impl Drop for CudaPinned {
     fn drop(&mut self) {
         let pointer = self.pointer;
-        // SAFETY: the memory is ours, and no work uses it any more.
         self.context.destroy_outside_captures(move |context| {
+            // SAFETY: the memory is ours, and no work uses it any more.
             context.check(unsafe { cu!(cuMemFreeHost(pointer.get())) })
         });
     }

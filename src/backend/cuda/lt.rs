@@ -260,8 +260,8 @@ impl Plans {
         }
         let plan = match self.0.entry(key) {
             std::collections::hash_map::Entry::Occupied(entry) => entry.into_mut(),
-            // SAFETY: the handle is alive.
             std::collections::hash_map::Entry::Vacant(entry) => {
+                // SAFETY: the handle is alive.
                 entry.insert(unsafe { Plan::find(lt, context, handle, call, workspace.bytes) }?)
             }
         };

@@ -117,8 +117,8 @@ fn parameter_sizes(function: CUfunction) -> Option<Vec<usize>> {
 impl Drop for CudaModule {
     fn drop(&mut self) {
         let raw = self.raw;
-        // SAFETY: the module is ours, and its launches are done.
         self.context.destroy_outside_captures(move |context| {
+            // SAFETY: the module is ours, and its launches are done.
             context.check(unsafe { cu!(cuModuleUnload(raw.get())) })
         });
     }

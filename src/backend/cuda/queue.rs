@@ -47,8 +47,8 @@ impl CudaQueue {
     pub(super) fn create(context: &Arc<Context>, priority: i32) -> Result<Self> {
         let (mut raw, flags) = (ptr::null_mut(), StreamFlags::NON_BLOCKING.bits());
         // SAFETY: `raw` is writable.
-        context
-            .call(|| unsafe { cu!(cuStreamCreateWithPriority(&raw mut raw, flags, priority)) })?;
+        let create = || unsafe { cu!(cuStreamCreateWithPriority(&raw mut raw, flags, priority)) };
+        context.call(create)?;
         Ok(Self::new(context, raw, true))
     }
 
@@ -131,26 +131,36 @@ impl Queue for CudaQueue {
                 cu!(cuMemcpyAsync(dst as u64, src as u64, width * rows, self.raw.0))
             });
         }
-        let description = sys::CUDA_MEMCPY2D {
+        // In three dimensions, as the call for two may refuse a pitch that the driver did not choose.
+        let description = sys::CUDA_MEMCPY3D {
             srcXInBytes: 0,
             srcY: 0,
+            srcZ: 0,
+            srcLOD: 0,
             srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
             srcHost: ptr::null(),
             srcDevice: src as u64,
             srcArray: ptr::null_mut(),
+            reserved0: ptr::null_mut(),
             srcPitch: src_pitch,
+            srcHeight: rows,
             dstXInBytes: 0,
             dstY: 0,
+            dstZ: 0,
+            dstLOD: 0,
             dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
             dstHost: ptr::null_mut(),
             dstDevice: dst as u64,
             dstArray: ptr::null_mut(),
+            reserved1: ptr::null_mut(),
             dstPitch: dst_pitch,
+            dstHeight: rows,
             WidthInBytes: width,
             Height: rows,
+            Depth: 1,
         };
         // SAFETY: as above.
-        self.context.call(|| unsafe { cu!(cuMemcpy2DAsync_v2(&raw const description, self.raw.0)) })
+        self.context.call(|| unsafe { cu!(cuMemcpy3DAsync_v2(&raw const description, self.raw.0)) })
     }
 
     unsafe fn fill(&self, address: Address, count: usize, pattern: Pattern) -> Result<()> {
@@ -198,7 +208,11 @@ impl Queue for CudaQueue {
             let queued = self
                 .context
                 .call(|| cu!(cuStreamAddCallback(self.raw.0, function, callback.cast(), 0)));
-            queued.inspect_err(|_| drop(Box::from_raw(callback)))
+            // The loss of the device may be an earlier launch's error, reported by a call that succeeded.
+            if queued.is_err() && self.context.health.check_not_lost().is_ok() {
+                drop(Box::from_raw(callback));
+            }
+            queued
         }
     }
 
