@@ -20,13 +20,13 @@ pub fn program(seed: u64, target: Target) -> Program {
         2..5 => random.usize(100..400),
         _ => random.usize(4..100),
     });
-    if setup.copy_threads > 0 && setup.pinned_limit >= 1 << 20 && random.u8(..40) == 0 {
+    if setup.copy_threads > 0 && random.u8(..64) == 0 {
         lens[0] = random.usize(140_000..200_000);
     }
     let mut generator = Generator { random, setup, lens };
     let mut ops: Vec<Op> = (0..2).map(|_| generator.create_stream()).collect();
     ops.extend((0..3).map(|_| generator.alloc()));
-    for _ in 0..generator.random.usize(5..50) {
+    for _ in 0..generator.random.usize(5..40) {
         let op = generator.outermost();
         let is_empty_after = matches!(op, Op::Release);
         ops.push(op);
@@ -39,12 +39,15 @@ pub fn program(seed: u64, target: Target) -> Program {
 
 fn setup(random: &mut Rng, target: Target) -> Setup {
     let is_host = target != Target::Gpu;
-    let pinned_limit = [8 << 10, 16 << 10, 64 << 10, 1 << 20][random.usize(..4)];
+    let (pinned_limit, copy_threads) = match random.u8(..16) {
+        0 => (1 << 20, 2),
+        _ => ([8 << 10, 8 << 10, 16 << 10, 64 << 10][random.usize(..4)], 0),
+    };
     Setup {
         target,
         devices: if is_host && random.u8(..5) == 0 { 3 } else { 1 },
         pinned_limit,
-        copy_threads: if random.u8(..4) == 0 { 2 } else { 0 },
+        copy_threads,
         memory_limit: (is_host && random.u8(..8) == 0).then(|| random.u64(3..24) << 10),
     }
 }
@@ -61,7 +64,7 @@ impl Generator {
         let releases = if self.setup.target == Target::Gpu { 1 } else { 40 };
         match self.random.u32(..10_000) {
             roll if roll < releases => Op::Release,
-            100..140 => {
+            100..130 => {
                 let threads = 0..self.random.usize(2..4);
                 Op::Threads { bodies: threads.map(|_| self.body(4..16, Self::any)).collect() }
             }
@@ -101,6 +104,9 @@ impl Generator {
             84 if !is_gpu || self.random.u8(..8) == 0 => Op::Trim { on },
             85..100 if self.setup.target != Target::Checking => Op::Stall { on },
             100..116 if self.setup.devices > 1 => Op::CopyAcross { on, dst, src, outward: flag },
+            116 => {
+                Op::Pipeline { on, reader: which, len: self.len(), count: self.random.u8(5..10) }
+            }
             _ => self.capturable(),
         }
     }
@@ -156,9 +162,9 @@ impl Generator {
     }
 
     fn wait(&mut self) -> Wait {
-        match self.random.u8(..16) {
+        match self.random.u8(..40) {
             0 => Wait::Await,
-            1..5 => Wait::Poll,
+            1..9 => Wait::Poll,
             _ => Wait::Block,
         }
     }

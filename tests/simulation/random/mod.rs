@@ -28,6 +28,9 @@ use self::program::{Program, Target};
 use self::rig::Rig;
 use crate::support::{Watchdog, catch, leaks};
 
+/// A batch ends after this many.
+const MOST_FAILURES: usize = 3;
+
 #[test]
 fn quick_batch_in_checking_mode() {
     run_batch(0..1500, Target::Checking);
@@ -67,7 +70,7 @@ fn on_the_default_backend(seeds: impl Iterator<Item = u64>) {
 
 fn run_batch(seeds: impl Iterator<Item = u64>, target: Target) {
     let (watchdog, start, mut count) = (Watchdog::new("the first program"), Instant::now(), 0);
-    let mut rig = None;
+    let (mut rig, mut failed) = (None, Vec::new());
     for seed in seeds {
         let mut check = |program: &Program| {
             watchdog.begin(format!("the program of seed {seed} ({target:?})"));
@@ -80,10 +83,15 @@ fn run_batch(seeds: impl Iterator<Item = u64>, target: Target) {
         if let Err(failure) = check(&program) {
             eprintln!("seed {seed} fails: {failure}");
             let (program, failure) = shrink::shrink(program, failure, check);
-            panic!("seed {seed} fails: {failure}\nshrunk to: {program}");
+            eprintln!("shrunk, it fails with: {failure}\n{program}");
+            failed.push(seed);
         }
         count += 1;
+        if failed.len() == MOST_FAILURES {
+            break;
+        }
     }
+    assert!(failed.is_empty(), "seeds {failed:?} fail, of {count} programs");
     assert!(count > 0, "there was no program to run");
     println!("{count} programs agree with the model ({target:?}, {:.1?})", start.elapsed());
 }

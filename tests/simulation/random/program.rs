@@ -211,6 +211,14 @@ pub enum Op {
     Threads {
         bodies: Vec<Vec<Op>>,
     },
+    /// A producer that runs ahead: `count` times, it fills a new buffer, has `reader` download it, and
+    /// drops it.
+    Pipeline {
+        on: u8,
+        reader: u8,
+        len: usize,
+        count: u8,
+    },
     Trim {
         on: u8,
     },

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::program::{Op, Program};
 
 /// A GPU takes long over each attempt.
-const BUDGET: Duration = Duration::from_secs(15);
+const BUDGET: Duration = Duration::from_secs(10);
 
 /// The smallest part of `program` that was seen to fail, and its failure.
 pub fn shrink(
@@ -14,7 +14,8 @@ pub fn shrink(
     mut check: impl FnMut(&Program) -> Result<(), String>,
 ) -> (Program, String) {
     let start = Instant::now();
-    let mut has_shrunk = true;
+    // After a kernel's fault a GPU fails every program, which says nothing about this one.
+    let mut has_shrunk = check(&Program { ops: Vec::new(), ..program }).is_ok();
     while std::mem::take(&mut has_shrunk) {
         // From the back, so that a removal leaves the numbers of the untried operations alone.
         for index in (0..count(&mut program.ops)).rev() {

@@ -299,6 +299,7 @@ impl<'a> World<'a> {
             Op::DropGraph { graph } => drop(take(&mut self.graphs, graph)),
 
             Op::Threads { ref bodies } => self.threads(bodies)?,
+            Op::Pipeline { on, reader, len, count } => self.pipeline(on, reader, len, count)?,
             Op::Trim { on } => self.stream(on).device().trim()?,
             Op::Release => self.release()?,
         }
@@ -340,6 +341,18 @@ impl<'a> World<'a> {
                 self.buffers.own.push(Buffer { storage: Storage::Device(rejected.value), model });
             }
         }
+    }
+
+    fn pipeline(&mut self, on: u8, reader: u8, len: usize, count: u8) -> Result<()> {
+        let producer = self.stream(on);
+        let is_near = |stream: &Stream| stream.device().id() == producer.device().id();
+        let reader = &self.streams[choose(self.streams.iter(), reader, is_near).unwrap()];
+        for value in (0..count).map(f32::from) {
+            let mut buffer = producer.alloc(len)?;
+            producer.fill(&mut buffer, value)?;
+            self.downloads.push((reader.download(&buffer)?, vec![value; len]));
+        }
+        Ok(())
     }
 
     fn read_back(&self, (src, model): Source<'_>) -> Result<()> {
