@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::{mem, panic, thread};
+use std::{hint, mem, panic, thread};
 
 use gpu_device_manager::kernel::Grid;
 use gpu_device_manager::{Download, ErrorKind, Event, Graph, Result, Stream};
@@ -59,7 +59,7 @@ fn take<T>(items: &mut Vec<T>, number: u8) -> Option<T> {
 
 fn poll(is_done: impl Fn() -> Result<bool>) -> Result<()> {
     while !is_done()? {
-        thread::yield_now();
+        hint::spin_loop();
     }
     Ok(())
 }

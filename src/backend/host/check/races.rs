@@ -76,7 +76,9 @@ impl Detector {
     }
 
     pub(super) fn forget_memory(&mut self, address: Address, bytes: usize) {
-        for start in self.cover(address, address + bytes) {
+        self.split(address);
+        self.split(address + bytes);
+        while let Some((&start, _)) = self.segments.range(address..address + bytes).next() {
             self.segments.remove(&start);
         }
     }
@@ -135,21 +137,18 @@ impl Detector {
         Ok(())
     }
 
-    /// Makes whole segments cover exactly `start..end`, and gives their starts.
-    fn cover(&mut self, start: Address, end: Address) -> Vec<Address> {
-        if start == end {
-            return Vec::new();
+    /// Makes whole segments cover exactly `start..end`.
+    fn cover(&mut self, start: Address, end: Address) {
+        if start == end || self.segments.get(&start).is_some_and(|segment| segment.end == end) {
+            return;
         }
         self.split(start);
         self.split(end);
-        let mut starts = Vec::new();
         let mut at = start;
         while at < end {
             let next = self.segments.range(at..end).next().map_or(end, |(&next, _)| next);
-            starts.push(at);
             at = self.segments.entry(at).or_insert(Segment { end: next, ..Segment::default() }).end;
         }
-        starts
     }
 
     fn split(&mut self, at: Address) {

@@ -70,10 +70,10 @@ impl Schedule {
         }
     }
 
-    /// Takes a few steps, or none, so that a program that polls gets there in the end.
+    /// Takes some steps, or none, so that a program that polls gets there in the end.
     pub(super) fn poll(&self, target: &Position) -> bool {
         let mut state = self.state.lock();
-        for _ in 0..state.random.u8(..8).saturating_sub(3) {
+        for _ in 0..[0, 0, 0, 0, 1, 2, 8, 64][state.random.u8(..8) as usize] {
             if target.is_done() || advance(&mut state, target).is_some() {
                 break;
             }
