@@ -42,8 +42,8 @@ fn softmax(row: &mut [f32]) {
     row.iter_mut().for_each(|x| *x = (*x - largest).exp() / sum);
 }
 
-fn softmax_kernel(device: &Device, backend: Backend) -> Result<Kernel> {
-    if backend == Backend::Host {
+fn softmax_kernel(device: &Device) -> Result<Kernel> {
+    if device.backend() == Backend::Host {
         return Ok(Kernel::from_closure(device, "softmax", |call| {
             call.write(0)?.chunks_mut(CLASSES).for_each(softmax);
             Ok(())
@@ -186,7 +186,7 @@ async fn simulate(gpu: &GpuDeviceManager) -> Result<()> {
         bias: stream.upload(&weights.bias)?,
         output: stream.upload(&weights.output)?,
     };
-    let softmax = softmax_kernel(&stream.device(), gpu.backend()?)?;
+    let softmax = softmax_kernel(&stream.device())?;
     let plans = BATCH_SIZES.iter().map(|&size| Plan::capture(&stream, &uploaded, &softmax, size));
     let plans = plans.collect::<Result<_>>()?;
 

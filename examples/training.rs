@@ -37,8 +37,8 @@ struct Elementwise(Kernel);
 
 impl Elementwise {
     /// The loss's gradient and ReLU's: compiled for a GPU, and closures on the host backend.
-    fn load(device: &Device, backend: Backend) -> Result<[Self; 2]> {
-        if backend == Backend::Host {
+    fn load(device: &Device) -> Result<[Self; 2]> {
+        if device.backend() == Backend::Host {
             return Ok([
                 Self::on_host(device, "loss_gradient", |x, label| {
                     1.0 / (1.0 + (-x).exp()) - label
@@ -137,8 +137,8 @@ struct Network {
 }
 
 impl Network {
-    fn new(stream: &Stream, backend: Backend) -> Result<Self> {
-        let [loss_gradient, relu_gradient] = Elementwise::load(&stream.device(), backend)?;
+    fn new(stream: &Stream) -> Result<Self> {
+        let [loss_gradient, relu_gradient] = Elementwise::load(&stream.device())?;
         let (hidden, output) =
             (Layer::new(stream, INPUTS, HIDDEN)?, Layer::new(stream, HIDDEN, 1)?);
         Ok(Self { hidden, output, loss_gradient, relu_gradient })
@@ -213,7 +213,7 @@ fn train(gpu: &GpuDeviceManager) -> Result<()> {
     let (compute, loader) = (gpu.default_stream()?, gpu.create_stream()?);
     loader.set_label("loader");
 
-    let mut network = Network::new(&compute, gpu.backend()?)?;
+    let mut network = Network::new(&compute)?;
     let (mut current, mut next) = (Batch::new(&loader)?, Batch::new(&loader)?);
     current.refill(&loader)?;
     for step in 0..STEPS {
