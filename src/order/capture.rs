@@ -34,6 +34,8 @@ struct State {
 }
 
 struct Used {
+    /// Its place in the order of first use, in which a graph frees: unlike addresses, it is repeatable.
+    rank: usize,
     resource: Arc<dyn Resource>,
     write: bool,
     shadow: History,
@@ -57,7 +59,9 @@ fn ended() -> Error {
 
 impl State {
     fn add(&mut self, access: &Access<'_>) {
+        let rank = self.used.len();
         let used = self.used.entry(key(access.history)).or_insert_with(|| Used {
+            rank,
             resource: access.owner.share(),
             write: false,
             shadow: History::new(access.history.device.clone(), access.history.tag.clone()),
@@ -174,10 +178,10 @@ impl Capture {
         }
         let executable = origin.queue().and_then(|(queue, _)| queue.end_capture());
         branches.iter().for_each(|(branch, _)| branch.close());
+        let mut used: Vec<_> = used.into_values().collect();
+        used.sort_unstable_by_key(|used| used.rank);
         first_failure.map_or(Ok(()), Err)?;
-        let mut resources: Vec<_> =
-            used.into_values().map(|used| (used.resource, used.write)).collect();
-        resources.sort_unstable_by_key(|(resource, _)| key(resource.history()));
+        let resources = used.into_iter().map(|used| (used.resource, used.write)).collect();
         Ok(Captured { executable: executable?, resources, _kept: kept })
     }
 }

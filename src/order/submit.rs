@@ -183,11 +183,14 @@ impl Timeline {
 
     fn insert_wait(&self, issue: &mut Issue, wait: &Wait<'_>) -> Result<()> {
         let Wait { point: Point { timeline: other, count }, reason, history, mark } = wait;
-        let awaited = &mut issue.awaited[(other.id % 8) as usize];
-        let is_new = awaited.0 != other.id || awaited.1 < *count;
+        let awaited = &mut issue.awaited;
+        let slot =
+            awaited.iter().position(|known| known.0 == other.id).unwrap_or(awaited.len() - 1);
+        let is_new = awaited[slot].0 != other.id || awaited[slot].1 < *count;
         if let (true, Some(mark), Some(queue)) = (is_new, mark, &issue.queue) {
             queue.wait(mark.event.signal())?;
-            *awaited = (other.id, mark.count);
+            awaited[..=slot].rotate_right(1);
+            awaited[0] = (other.id, mark.count);
             self.commons.waits.fetch_add(1, Relaxed);
             match history.and_then(|history| history.tag.as_ref()) {
                 Some(tag) => {

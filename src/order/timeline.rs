@@ -57,7 +57,7 @@ pub(super) struct Issue {
     /// `None` once the stream is closed.
     pub(super) queue: Option<Arc<dyn Queue>>,
     pub(super) issued: u64,
-    /// Streams and counts that were waited for lately, by id. Forgetting one only repeats a wait.
+    /// Streams and counts that were waited for, latest first. Forgetting one only repeats a wait.
     pub(super) awaited: [(u64, u64); 8],
 }
 
