@@ -1,0 +1,80 @@
+//! `gemm`: single-precision products, to completion.
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use gpu_device_manager::Device;
+
+use super::multipliers::{Multiplier, Multipliers};
+use super::{BARE, CUDARC};
+use crate::product::Shape;
+use crate::race::{median, time};
+use crate::report::{Report, Unit};
+use crate::table;
+
+const BUILT_IN: [Shape; 8] = [
+    Shape::new(256, 256, 256),
+    Shape::new(1024, 1024, 1024),
+    Shape::new(4096, 4096, 4096),
+    Shape::new(4096, 16, 4096),
+    Shape::new(35, 8457, 2048),
+    Shape { transpose_a: true, ..Shape::new(3072, 128, 768) },
+    Shape { transpose_b: true, ..Shape::new(768, 3072, 2048) },
+    Shape { transpose_a: true, transpose_b: true, ..Shape::new(1000, 500, 300) },
+];
+
+pub fn run(device: &Device, file: Option<&Path>, report: &Report) -> Result<()> {
+    let shapes = file.map_or(Ok(BUILT_IN.to_vec()), read)?;
+    let mut multipliers = Multipliers::new(device, &shapes)?;
+    let mut ratios = [(BARE, Vec::new()), (CUDARC, Vec::new())];
+    for &shape in &shapes {
+        // The first call loads the kernel, and the second sizes samples to about a millisecond.
+        sample(&mut multipliers.bare, shape, 1)?;
+        let estimate = sample(&mut multipliers.bare, shape, 1)?;
+        let count = (1e-3 / estimate).ceil() as usize;
+        let rounds = if estimate > 3e-3 { 3 } else { 12 };
+        let results = multipliers.race(shape, rounds, |each| sample(each, shape, count))?;
+        report.case(&shape.to_string(), Unit::Rate("GFLOP/s", shape.flops()), &results)?;
+        for ((_, ratios), (_, peer)) in ratios.iter_mut().zip(&results.0[1..]) {
+            ratios.push(median(peer) / median(&results.0[0].1));
+        }
+    }
+    for (peer, ratios) in ratios {
+        let mean = ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64;
+        report.ratio("geometric mean", peer, mean.exp())?;
+        report.ratio("minimum", peer, ratios.into_iter().fold(f64::INFINITY, f64::min))?;
+    }
+    Ok(())
+}
+
+fn sample(multiplier: &mut dyn Multiplier, shape: Shape, count: usize) -> Result<f64> {
+    let seconds = time(|| {
+        (0..count).try_for_each(|_| multiplier.issue(shape))?;
+        multiplier.finish()
+    });
+    Ok(seconds? / count as f64)
+}
+
+fn read(path: &Path) -> Result<Vec<Shape>> {
+    let size = |column, field: &str| {
+        let size = table::number(column, field)?;
+        ensure!(
+            (1..=i32::MAX as usize).contains(&size),
+            "{column} must be from 1 to 2³¹ − 1, not {size}"
+        );
+        Ok(size)
+    };
+    let transpose = |column, field: &str| match field {
+        "n" | "false" | "0" => Ok(false),
+        "t" | "true" | "1" => Ok(true),
+        _ => bail!("{column} must be N or T, not {field:?}"),
+    };
+    table::read(path, ["m", "n", "k", "transa", "transb"], |[m, n, k, a, b]| {
+        let shape = Shape::new(size("m", m)?, size("n", n)?, size("k", k)?);
+        Ok(Shape {
+            transpose_a: transpose("transA", a)?,
+            transpose_b: transpose("transB", b)?,
+            ..shape
+        })
+    })
+}

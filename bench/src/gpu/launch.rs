@@ -1,0 +1,94 @@
+//! `launch`: the host's time to issue work, with several streams alive.
+
+use std::ffi::{CString, c_void};
+
+use anyhow::Result;
+use cudarc::driver::{LaunchConfig, PushKernelArg, result};
+use gpu_device_manager::Device;
+use gpu_device_manager::kernel::Grid;
+
+use super::kernels::Kernels;
+use super::multipliers::{Multiplier, Multipliers};
+use super::{BARE, CUDARC};
+use crate::product::Shape;
+use crate::race::{Race, US, time_each};
+use crate::report::{Report, Unit};
+
+const SHAPE: Shape = Shape::new(64, 64, 64);
+/// Far fewer than fill the driver's launch queue.
+const BATCH: usize = 64;
+const ROUNDS: usize = 600;
+
+pub fn run(device: &Device, report: &Report) -> Result<()> {
+    let mut multipliers = Multipliers::new(device, &[SHAPE])?;
+    let mut others = Vec::new();
+    for _ in 0..3 {
+        let (ours, theirs) =
+            (device.create_stream()?, multipliers.cudarc.stream.context().new_stream()?);
+        others.push((ours.alloc_zeroed::<f32>(64)?, theirs.alloc_zeros::<f32>(64)?, ours, theirs));
+    }
+    let results = multipliers.race(SHAPE, ROUNDS, |each| sample(each, |each| each.issue(SHAPE)))?;
+    report.case("64x64x64 SGEMM", Unit::Microseconds, &results)?;
+    empty_kernel(device, &mut multipliers, report)
+}
+
+/// The wait for the batch is not timed.
+fn sample<M: Multiplier + ?Sized>(on: &mut M, issue: impl Fn(&mut M) -> Result<()>) -> Result<f64> {
+    let seconds = time_each(BATCH, || issue(on))?;
+    on.finish()?;
+    Ok(seconds)
+}
+
+fn empty_kernel(device: &Device, multipliers: &mut Multipliers, report: &Report) -> Result<()> {
+    let Multipliers { ours, bare, cudarc } = multipliers;
+    let kernels = Kernels::compile()?;
+    let (our_kernel, their_kernel) =
+        (kernels.ours(device, "empty")?, kernels.cudarc(&cudarc.stream, "empty")?);
+    let image = CString::new(kernels.0)?;
+    // SAFETY: the image is PTX that ends in a zero. The module lasts as long as the context.
+    let function = unsafe {
+        result::module::get_function(
+            result::module::load_data(image.as_ptr().cast())?,
+            c"empty".into(),
+        )
+    }?;
+    let (grid_dim, block_dim) = ((1, 1, 1), (32, 1, 1));
+    let results = Race::new()
+        .enter(US, || {
+            sample(ours, |ours| {
+                let ([a, b, c], grid) = (&mut ours.operands, Grid::new([1; 3], [32, 1, 1]));
+                // SAFETY: the kernel takes three pointers and does nothing.
+                Ok(unsafe { ours.stream.launch(&our_kernel, grid).read(a).read(b).write(c).run() }?)
+            })
+        })
+        .enter(BARE, || {
+            sample(bare, |bare| {
+                let mut arguments =
+                    bare.operands.each_ref().map(|each| &raw const each.address as *mut c_void);
+                let stream = bare.stream.cu_stream();
+                // SAFETY: as above.
+                Ok(unsafe {
+                    result::launch_kernel(function, grid_dim, block_dim, 0, stream, &mut arguments)
+                }?)
+            })
+        })
+        .enter(CUDARC, || {
+            sample(cudarc, |cudarc| {
+                let [a, b, c] = &mut cudarc.operands;
+                let config = LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 };
+                // SAFETY: as above.
+                unsafe {
+                    cudarc
+                        .stream
+                        .launch_builder(&their_kernel)
+                        .arg(&*a)
+                        .arg(&*b)
+                        .arg(c)
+                        .launch(config)
+                }?;
+                Ok(())
+            })
+        })
+        .run(ROUNDS)?;
+    report.case("empty kernel", Unit::Microseconds, &results)
+}

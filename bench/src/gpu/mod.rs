@@ -1,0 +1,76 @@
+//! The benchmarks and peers that need a GPU.
+
+pub mod allocators;
+mod bare;
+pub mod child;
+mod copy;
+mod gemm;
+mod graph;
+mod init;
+mod interop;
+mod kernels;
+mod launch;
+mod multipliers;
+mod overlap;
+mod pytorch;
+mod step;
+mod weights;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use bytesize::ByteSize;
+use gpu_device_manager::GpuDeviceManager;
+
+pub use bare::versions;
+
+use crate::report::Report;
+use crate::{Name, Options};
+
+const CUDARC: &str = "cudarc";
+const BARE: &str = "bare";
+
+#[derive(clap::Args)]
+pub struct GpuOptions {
+    /// copy: the sizes, such as 64KiB,256MiB [default: 4KiB to 1GiB]
+    #[arg(long, value_delimiter = ',')]
+    sizes: Vec<ByteSize>,
+    /// copy: measure only our copies of ordinary memory.
+    #[arg(long)]
+    only_us: bool,
+    /// copy: leave out the copies of pinned memory.
+    #[arg(long)]
+    no_pinned: bool,
+    /// gemm: a CSV file of m,n,k,transA,transB, in BLAS's column-major convention.
+    #[arg(long, value_name = "FILE")]
+    shapes: Option<PathBuf>,
+    /// Take one sample of this contender, for the process that started this one.
+    #[arg(long, hide = true)]
+    pub child: Option<String>,
+    /// The weights that a child loads.
+    #[arg(long, hide = true)]
+    file: Option<PathBuf>,
+}
+
+pub fn run(
+    name: Name,
+    manager: &GpuDeviceManager,
+    options: &Options,
+    report: &Report,
+) -> Result<()> {
+    let device = &manager.device(0)?;
+    match name {
+        Name::Copy => copy::run(manager, options, report),
+        Name::Cudarc => interop::run(device, report),
+        Name::Gemm => gemm::run(device, options.gpu.shapes.as_deref(), report),
+        Name::Graph => graph::run(device, report),
+        Name::Init => init::run(report),
+        Name::Launch => launch::run(device, report),
+        Name::Overlap => overlap::run(device, report),
+        Name::Step => step::run(device, report),
+        Name::Weights => weights::run(report),
+        Name::Alloc | Name::HostGemm | Name::Scale | Name::Soak => {
+            bail!("it is not for a GPU alone")
+        }
+    }
+}
