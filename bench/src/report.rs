@@ -10,7 +10,9 @@ use crate::race::{Results, median, quantile};
 #[derive(Clone, Copy)]
 pub enum Unit {
     Nanoseconds,
+    #[cfg(feature = "cuda")]
     Microseconds,
+    #[cfg(feature = "cuda")]
     Milliseconds,
     /// Billions a second, where each sample did this much.
     Rate(&'static str, f64),
@@ -22,7 +24,9 @@ impl Unit {
     fn name(self) -> &'static str {
         match self {
             Self::Nanoseconds => "ns",
+            #[cfg(feature = "cuda")]
             Self::Microseconds => "us",
+            #[cfg(feature = "cuda")]
             Self::Milliseconds => "ms",
             Self::Rate(name, _) | Self::Amount(name) => name,
         }
@@ -31,7 +35,9 @@ impl Unit {
     fn convert(self, sample: f64) -> f64 {
         match self {
             Self::Nanoseconds => sample * 1e9,
+            #[cfg(feature = "cuda")]
             Self::Microseconds => sample * 1e6,
+            #[cfg(feature = "cuda")]
             Self::Milliseconds => sample * 1e3,
             Self::Rate(_, amount) => amount / sample / 1e9,
             Self::Amount(_) => sample,
@@ -91,6 +97,7 @@ impl Report {
     }
 
     /// A row that has only a ratio, such as a mean over cases.
+    #[cfg(feature = "cuda")]
     pub fn ratio(&self, case: &str, contender: &str, ratio: f64) -> Result<()> {
         self.row([&self.benchmark, case, contender, "", "", "", "", "", &format!("{ratio:.3}")])
     }
