@@ -1,6 +1,7 @@
 //! A matrix product, as it crosses the seam: checked, not empty, and with a row-major result.
 
 use super::{Address, Touch};
+use crate::config::Precision;
 
 /// The element types that GEMM takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,17 +25,6 @@ impl ElementType {
     pub(crate) fn scalar_size(self) -> usize {
         self.size().max(4)
     }
-}
-
-/// How `f32` products are formed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Precision {
-    /// All 24 bits of each operand.
-    #[default]
-    Full,
-    /// Operands may be rounded to 11 bits, to use tensor cores. The host backend computes in full.
-    Tf32,
 }
 
 /// A function applied to each entry of a product, after the bias.
@@ -84,6 +74,16 @@ pub(crate) struct GemmShape {
     pub(crate) c: Operand,
     pub(crate) bias: Option<Bias>,
     pub(crate) activation: Option<Activation>,
+}
+
+impl GemmShape {
+    /// The bias and the activation as our kernels number them, with 0 for none.
+    pub(crate) fn epilogue_codes(&self) -> [i32; 2] {
+        [
+            self.bias.map_or(0, |bias| bias as i32 + 1),
+            self.activation.map_or(0, |kind| kind as i32 + 1),
+        ]
+    }
 }
 
 #[derive(Clone, Copy)]

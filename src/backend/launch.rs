@@ -112,6 +112,4 @@ pub(crate) trait Function: Any + Send + Sync {
 pub(crate) struct FunctionLimits {
     pub(crate) max_threads: u32,
     pub(crate) max_shared_memory: u32,
-    /// The size of each parameter, where the backend can tell.
-    pub(crate) parameters: Option<Vec<usize>>,
 }

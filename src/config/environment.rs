@@ -7,7 +7,7 @@ use std::str::FromStr;
 use bytesize::ByteSize;
 use lazy_static::lazy_static;
 
-use super::{Backend, Config};
+use super::{Backend, Config, Precision};
 use crate::check::Checker;
 use crate::error::{Error, Result};
 
@@ -15,7 +15,7 @@ const PREFIX: &str = "GPU_MANAGER_";
 
 type Apply = fn(Config, &str) -> Result<Config, &'static str>;
 
-const VARIABLES: [(&str, Apply); 7] = [
+const VARIABLES: [(&str, Apply); 8] = [
     ("BACKEND", |config, text| Ok(config.backend(backend(text)?))),
     ("CHECK", |config, text| Ok(config.checker(Checker::new(number(text)?)))),
     ("COPY_THREADS", |config, text| Ok(config.copy_threads(number(text)?))),
@@ -23,6 +23,7 @@ const VARIABLES: [(&str, Apply); 7] = [
     ("HOST_MEMORY", |config, text| Ok(config.host_memory(size(text)?))),
     ("MEMORY_LIMIT", |config, text| Ok(config.memory_limit(size(text)?))),
     ("PINNED_LIMIT", |config, text| Ok(config.pinned_limit(size(text)?))),
+    ("SGEMM", |config, text| Ok(config.sgemm_precision(precision(text)?))),
 ];
 
 /// In the order of precedence: torchrun may run under `mpirun`, and either under `srun`.
@@ -75,6 +76,15 @@ fn backend(text: &str) -> Result<Backend, &'static str> {
         .into_iter()
         .find(|name| text.eq_ignore_ascii_case(&name.to_string()))
         .ok_or("cuda or host")
+}
+
+fn precision(text: &str) -> Result<Precision, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "full" => Ok(Precision::Full),
+        "split" => Ok(Precision::Split),
+        "tf32" => Ok(Precision::Tf32),
+        _ => Err("full, split or tf32"),
+    }
 }
 
 fn number<T: FromStr>(text: &str) -> Result<T, &'static str> {

@@ -30,6 +30,21 @@ impl fmt::Display for Backend {
     }
 }
 
+/// How `f32` products are formed. The host backend computes all of them in full.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Precision {
+    /// By cuBLAS, with all 24 bits of each operand.
+    #[default]
+    Full,
+    /// On the tensor cores, with each operand split into two `f16`: as accurate as `Full`, and several
+    /// times faster for large products. It needs a Hopper GPU and NVRTC, and scratch memory the size
+    /// of the operands. Without these, or where it would be slower, it is `Full` and the log says why.
+    Split,
+    /// On the tensor cores, with operands that may be rounded to 11 bits.
+    Tf32,
+}
+
 /// A manager's settings. What is not set here comes from the environment variable that each method
 /// names, or else has its default. Bad values are reported by the first call that needs a device.
 #[derive(Clone, Debug, Default)]
@@ -43,12 +58,18 @@ pub struct Config {
     host_devices: Option<u32>,
     host_memory: Option<u64>,
     checker: Option<Checker>,
+    sgemm_precision: Option<Precision>,
 }
 
 impl Config {
     /// `GPU_MANAGER_BACKEND`. The default is `cuda` if that feature was built, else `host`.
     pub fn backend(self, backend: Backend) -> Self {
         Self { backend: Some(backend), ..self }
+    }
+
+    /// `GPU_MANAGER_SGEMM=full|split|tf32`: the precision of `f32` products that do not name one.
+    pub fn sgemm_precision(self, precision: Precision) -> Self {
+        Self { sgemm_precision: Some(precision), ..self }
     }
 
     /// `GPU_MANAGER_MEMORY_LIMIT`: the bytes that buffers, workspaces and caches may take on each
@@ -119,6 +140,10 @@ impl Config {
             host_devices: within("host_devices", host_devices, 1, 64)?,
             host_memory: self.host_memory.or(environment.host_memory).unwrap_or(16 << 30),
             checker,
+            sgemm_precision: self
+                .sgemm_precision
+                .or(environment.sgemm_precision)
+                .unwrap_or_default(),
         })
     }
 }
@@ -157,4 +182,5 @@ pub(crate) struct Settings {
     pub(crate) host_devices: u32,
     pub(crate) host_memory: u64,
     pub(crate) checker: Option<Checker>,
+    pub(crate) sgemm_precision: Precision,
 }

@@ -3,11 +3,15 @@
 //! A pool grows only when all its handles are out, so a program with one thread has one. Handles
 //! belong to no thread or stream. A workspace is an ordinary allocation on the stream of each lease.
 
+mod builtin;
+
 use std::borrow::Borrow;
 use std::panic::Location;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+
+pub(crate) use builtin::Builtin;
 
 use crate::backend::{Handle, Library};
 use crate::error::Result;

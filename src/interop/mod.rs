@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
 use crate::memory::{Block, DeviceBuffer, Origin, OwnedBlock, byte_len};
-use crate::order::{Operation, Role};
+use crate::order::{Operation, Recording, Role};
 use crate::process::entry::api;
 use crate::stream::{Device, Stream};
 
@@ -81,7 +81,7 @@ impl Stream {
         let origin = Origin::Owner(Box::new(Mutex::new(owner)));
         let block =
             Block::outside_pool(&self.core().memory, (address, bytes), false, origin, Some(place));
-        let operation = Operation::named(&"foreign memory").recorded(true);
+        let operation = Operation::named(&"foreign memory").recorded(Recording::Now);
         self.timeline().sequence(operation, &mut [block.region(bytes).access(true)])?;
         Ok(DeviceBuffer::new(OwnedBlock::new(block), len))
     }

@@ -7,9 +7,9 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 use smallvec::SmallVec;
 
-use crate::backend::{
-    Activation, Bias, ElementType, GemmCall, GemmShape, Library, Precision, Scalars,
-};
+use super::split::Split;
+use crate::backend::{Activation, Bias, ElementType, GemmCall, GemmShape, Library, Scalars};
+use crate::config::Precision;
 use crate::error::{Error, Result};
 use crate::handles::Lease;
 use crate::memory::{DeviceSlice, Layout, Matrix, MatrixMut, Region};
@@ -42,7 +42,8 @@ macro_rules! element {
 }
 element!(f16: F16, f32; bf16: Bf16, f32; f32: F32, f32; f64: F64, f64);
 
-/// Queues `c = alpha * a * b + beta * c` in single precision.
+/// Queues `c = alpha * a * b + beta * c` in single precision, by default with cuBLAS. See
+/// [`Precision`] for faster ways.
 ///
 /// BLAS's rules for zero hold: with `beta` 0, `c` is not read; with `alpha` 0 or an inner dimension of
 /// 0, `a` and `b` are not. Dimensions, row strides and batch counts are at most 2³¹ − 1. The same call
@@ -120,7 +121,7 @@ struct Product<'a> {
     scale: Scale<'a>,
     bias: Option<Region<'a>>,
     activation: Option<Activation>,
-    precision: Precision,
+    precision: Option<Precision>,
 }
 
 #[derive(Clone, Copy)]
@@ -130,7 +131,7 @@ enum Scale<'a> {
 }
 
 impl<'a, T: Element> Gemm<'a, T> {
-    /// `c = a * b`, in full precision.
+    /// `c = a * b`.
     #[inline]
     pub fn new(a: Matrix<'a, T>, b: Matrix<'a, T>, c: MatrixMut<'a, T>) -> Self {
         let product = Product {
@@ -140,7 +141,7 @@ impl<'a, T: Element> Gemm<'a, T> {
             scale: Scale::Host(1.0, 0.0),
             bias: None,
             activation: None,
-            precision: Precision::Full,
+            precision: None,
         };
         Self { product, element: std::marker::PhantomData }
     }
@@ -178,9 +179,10 @@ impl<'a, T: Element> Gemm<'a, T> {
         self
     }
 
-    /// Trades accuracy for speed. Only `f32` has another precision than full.
+    /// Overrides [`Config::sgemm_precision`](crate::Config::sgemm_precision). Only `f32` has another
+    /// precision than full.
     pub fn precision(mut self, precision: Precision) -> Self {
-        self.product.precision = precision;
+        self.product.precision = Some(precision);
         self
     }
 
@@ -214,7 +216,7 @@ impl fmt::Display for Product<'_> {
 impl Product<'_> {
     fn submit(&self, stream: &Stream, place: &'static Location<'static>) -> Result<()> {
         self.check()?;
-        let mut lease;
+        let (mut lease, split);
         let [a, b, c] = self.regions;
         let mut accesses: SmallVec<[Access<'_>; 8]> = SmallVec::new();
         accesses.extend([a.access(false), b.access(false), c.access(true)]);
@@ -226,7 +228,21 @@ impl Product<'_> {
         if self.layouts[2].is_empty() {
             return Ok(());
         }
-        let call = self.call()?;
+        let mut call = self.call(stream.timeline().device.settings.sgemm_precision)?;
+        if call.shape.precision == Precision::Split {
+            split = Split::prepare(stream, &call, place)?;
+            if let Some(split) = &split {
+                accesses.push(split.scratch().access(true));
+                let name = format_args!("split {self}");
+                // SAFETY: each layout was checked against its region, and every region is declared.
+                let issue = |queue: &_| unsafe { split.issue(queue, &call) };
+                return stream
+                    .timeline()
+                    .submit(Operation::named(&name), &mut accesses, issue)
+                    .map(drop);
+            }
+            call.shape.precision = Precision::Full;
+        }
         lease = Lease::new(&*stream.core().handles, Library::Cublas, stream.source(), place)?;
         let (handle, Some(workspace)) = lease.parts() else {
             unreachable!("cuBLAS has a workspace")
@@ -257,15 +273,18 @@ impl Product<'_> {
             && lens != [1, 1]
         {
             format!("alpha and beta must be one element each, not {} and {}", lens[0], lens[1])
-        } else if self.precision != Precision::Full && self.element != ElementType::F32 {
-            format!("{:?} is a precision of F32, not of {:?}", self.precision, self.element)
+        } else if let Some(precision) = self.precision
+            && precision != Precision::Full
+            && self.element != ElementType::F32
+        {
+            format!("{precision:?} is a precision of F32, not of {:?}", self.element)
         } else {
             return Ok(());
         };
         Err(Error::invalid(problem))
     }
 
-    fn call(&self) -> Result<GemmCall> {
+    fn call(&self, sgemm_precision: Precision) -> Result<GemmCall> {
         let ([mut a, mut b, mut c], mut addresses) =
             (self.layouts, self.regions.map(|region| region.address));
         let mut bias = Bias::PerColumn;
@@ -295,7 +314,10 @@ impl Product<'_> {
         };
         let shape = GemmShape {
             element: self.element,
-            precision: self.precision,
+            precision: self
+                .precision
+                .or((self.element == ElementType::F32).then_some(sgemm_precision))
+                .unwrap_or_default(),
             m,
             n,
             k,

@@ -77,8 +77,7 @@ impl<'a> Launch<'a> {
         self
     }
 
-    /// Queues the kernel. A grid beyond the limits of the device or the kernel is an error. So are
-    /// arguments of the wrong number or size, with drivers from CUDA 12.4 on.
+    /// Queues the kernel. A grid beyond the limits of the device or the kernel is an error.
     ///
     /// # Safety
     /// The arguments are the ones that the kernel declares. It stays within the named slices, writes
@@ -114,7 +113,6 @@ impl<'a> Launch<'a> {
         let (device, limits) = (&self.kernel.device.properties, self.kernel.function.limits());
         let Grid { blocks, threads, shared_memory } = self.grid;
         let exceeds = |asked: [u32; 3], most: [u32; 3]| (0..3).any(|axis| asked[axis] > most[axis]);
-        let sizes = || self.operands.arguments.bytes().map(<[u8]>::len);
         let problem = if exceeds(blocks, device.max_grid) {
             format!("a grid of {blocks:?} blocks exceeds the device's {:?}", device.max_grid)
         } else if exceeds(threads, device.max_block) {
@@ -128,13 +126,6 @@ impl<'a> Launch<'a> {
             format!(
                 "{shared_memory} bytes of shared memory exceed the limit of {}",
                 limits.max_shared_memory
-            )
-        } else if let Some(expected) =
-            limits.parameters.as_ref().filter(|expected| !sizes().eq(expected.iter().copied()))
-        {
-            format!(
-                "it takes arguments of {expected:?} bytes, but was given {:?}",
-                sizes().collect::<Vec<_>>()
             )
         } else {
             return Ok(());

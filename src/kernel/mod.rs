@@ -4,6 +4,7 @@
 mod gemm;
 mod launch;
 mod module;
+mod split;
 
 pub use gemm::{Element, Gemm, gemm, sgemm};
 pub use half::{bf16, f16};
@@ -11,4 +12,5 @@ pub use launch::Launch;
 pub use module::{Kernel, Module};
 
 pub use crate::backend::host::HostCall;
-pub use crate::backend::{Activation, Grid, Precision};
+pub use crate::backend::{Activation, Grid};
+pub use crate::config::Precision;

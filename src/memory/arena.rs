@@ -19,7 +19,7 @@ use crate::process::Backoff;
 
 const SLAB_BYTES: usize = 4 << 20;
 /// With this much in flight the link is busy, and waiting a moment is cheaper than pinning more.
-const BUSY_BYTES: usize = 16 << 20;
+const BUSY_BYTES: usize = 12 << 20;
 
 /// Each purpose has its own arena, so that what users hold can never starve a copy.
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! A stream's cache of blocks, by size class.
 //!
-//! A stream never holds much more than it has had in use at one time: a miss that would go beyond
-//! that first gives idle blocks back to the driver, which can join and remap them.
+//! A cached block splits the free space of the driver's pool, which then has to grow. So a miss first
+//! gives all but a few idle blocks back. A loop whose sizes repeat stops missing, and keeps them all.
 
 use std::collections::VecDeque;
 use std::panic::Location;
@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::block::{Block, Origin, OwnedBlock};
 use super::pool::Memory;
@@ -17,18 +18,19 @@ use crate::diagnostics::Tag;
 use crate::error::Result;
 use crate::order::{Access, History, Operation, Timeline};
 
-/// What a stream may hold beyond its peak in use, in bytes or as a share of that peak.
-const SLACK_BYTES: u64 = 48 << 20;
-const SLACK_SHARE: u64 = 128;
+/// What a miss leaves in the cache: room for cuBLAS's workspace and for many small blocks.
+const KEPT_BYTES: u64 = 48 << 20;
+/// Up to this size a miss is unlikely to grow the pool, and leaves twice as much.
+const SMALL_BYTES: usize = 1 << 20;
 /// A cache holds at most this share of the device's memory.
 const CACHED_SHARE: u64 = 8;
 /// A producer may run this many blocks of one size ahead of the streams that read them.
 const MAX_AWAY: usize = 4;
 
-/// Rounds up by at most 512 bytes or 1/128.
+/// Rounds up by at most 512 bytes or 1/128, and never by more than 2 MiB.
 #[inline]
-fn size_class(bytes: usize) -> usize {
-    let step = (bytes.max(1).ilog2().saturating_sub(7)).max(9);
+pub(crate) fn size_class(bytes: usize) -> usize {
+    let step = (bytes.max(1).ilog2().saturating_sub(7)).clamp(9, 21);
     bytes.max(1).next_multiple_of(1 << step)
 }
 
@@ -42,10 +44,7 @@ pub(crate) struct Cache {
 #[derive(Default)]
 struct State {
     classes: FxHashMap<usize, Class>,
-    /// The bytes of this stream's blocks, and the part of them that lies here.
-    held: u64,
     cached: u64,
-    peak_in_use: u64,
     /// Counts the blocks that have come back.
     clock: u64,
     is_closed: bool,
@@ -150,10 +149,6 @@ impl Cache {
         let tag = Arc::new(Tag::new(bytes, place));
         let (address, allocated) = self.memory.alloc(&self.timeline, &tag)?;
         let history = History::allocated(allocated, tag);
-        let mut state = self.state.lock();
-        state.held += bytes as u64;
-        state.note_peak();
-        drop(state);
         let (memory, origin) = (self.memory.clone(), Origin::Pool(self.clone()));
         Ok(OwnedBlock::new(Arc::new(Block {
             history,
@@ -196,11 +191,6 @@ impl Cache {
         store(class, block);
     }
 
-    /// Notes that one of this stream's blocks is going back to the driver.
-    pub(super) fn forget(&self, block: &Block) {
-        self.state.lock().held -= block.bytes as u64;
-    }
-
     pub(super) fn cached(&self) -> u64 {
         self.state.lock().cached
     }
@@ -210,7 +200,6 @@ impl Cache {
         let mut state = self.state.lock();
         let (classes, bytes) =
             (std::mem::take(&mut state.classes), std::mem::take(&mut state.cached));
-        state.peak_in_use = 0;
         drop(state);
         drop(classes);
         bytes
@@ -233,38 +222,31 @@ impl State {
     ) -> Option<Arc<Block>> {
         let block = pick(self.classes.get_mut(&bytes)?)?;
         self.cached -= bytes as u64;
-        self.note_peak();
         Some(block)
     }
 
-    #[inline]
-    fn note_peak(&mut self) {
-        self.peak_in_use = self.peak_in_use.max(self.held - self.cached);
-    }
-
-    /// Takes out the blocks that have to go before `bytes` more are held.
-    fn make_room(&mut self, bytes: usize) -> Vec<Arc<Block>> {
-        let peak = self.peak_in_use.max(self.held - self.cached + bytes as u64);
-        let allowed = peak + SLACK_BYTES.max(peak / SLACK_SHARE);
-        let mut excess = (self.held + bytes as u64).saturating_sub(allowed);
-        let mut evicted = Vec::new();
-        while excess > 0 {
-            self.classes.retain(|_, class| !class.home.is_empty() || !class.away.is_empty());
+    /// Takes out the blocks that are to go before the driver is asked for `bytes`.
+    fn make_room(&mut self, bytes: usize) -> SmallVec<[Arc<Block>; 8]> {
+        let kept = if bytes <= SMALL_BYTES { 2 * KEPT_BYTES } else { KEPT_BYTES };
+        let mut evicted = SmallVec::new();
+        while self.cached > kept {
             // Large blocks free the most for a call of the driver; old ones are least likely missed.
-            let worth = |size: usize, class: &Class| {
-                size as u128 * u128::from(self.clock - class.last_used + 1)
-            };
-            let others = self.classes.iter_mut().filter(|(size, _)| **size != bytes);
-            let Some((&size, class)) =
-                others.max_by_key(|(size, class)| (worth(**size, class), **size))
-            else {
-                break;
-            };
-            while excess > 0
+            let mut worst = (0, 0);
+            self.classes.retain(|&size, class| {
+                let is_used = !class.home.is_empty() || !class.away.is_empty();
+                if is_used && size != bytes {
+                    worst = worst.max((
+                        (size as u64).saturating_mul(self.clock - class.last_used + 1),
+                        size,
+                    ));
+                }
+                is_used
+            });
+            let Some(class) = self.classes.get_mut(&worst.1) else { break };
+            while self.cached > kept
                 && let Some(block) = class.home.pop().or_else(|| class.away.pop_front())
             {
-                excess = excess.saturating_sub(size as u64);
-                self.cached -= size as u64;
+                self.cached -= block.bytes as u64;
                 evicted.push(block);
             }
         }

@@ -16,7 +16,7 @@ mod slice;
 
 pub(crate) use block::{Block, Origin, OwnedBlock, Region};
 pub use buffer::DeviceBuffer;
-pub(crate) use cache::Cache;
+pub(crate) use cache::{Cache, size_class};
 pub(crate) use matrix::Layout;
 pub use matrix::{Matrix, MatrixMut};
 pub use pinned::{PinnedBuffer, PinnedReadGuard, PinnedWriteGuard};

@@ -163,7 +163,8 @@ impl Memory {
         };
         let janitor = &self.timelines.janitor;
         // The home stream is never made to wait for another one just to free.
-        let is_freed = block.history.come_home().is_empty() && on(home).is_ok();
+        let is_home = !block.history.has_left_home() || block.history.come_home().is_empty();
+        let is_freed = is_home && on(home).is_ok();
         if !is_freed && on(janitor).is_err() {
             block.history.pending(true).iter().for_each(Point::settle);
             if let Err(error) = on(janitor) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::timeline::{Point, Role, Timeline};
@@ -121,6 +121,27 @@ impl History {
     #[inline]
     pub(super) fn lock(&self) -> MutexGuard<'_, Uses> {
         self.uses.lock()
+    }
+
+    /// The count of this stream's last such access, if another one would change nothing but that.
+    #[inline]
+    pub(super) fn try_repeat(
+        &self,
+        timeline: &Timeline,
+        write: bool,
+    ) -> Option<MappedMutexGuard<'_, u64>> {
+        let is_own = |point: &Point| std::ptr::eq(&*point.timeline, timeline);
+        let found = MutexGuard::try_map(self.uses.try_lock()?, |uses| {
+            let last = match (write, &mut uses.reads[..]) {
+                _ if uses.eager > 0 => None,
+                (true, []) => uses.write.as_mut(),
+                (true, [read]) if is_own(read) => uses.write.as_mut(),
+                (false, [read]) => Some(read),
+                _ => None,
+            };
+            last.filter(|point| is_own(point)).map(|point| &mut point.count)
+        });
+        found.ok()
     }
 
     #[inline]

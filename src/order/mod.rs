@@ -8,8 +8,8 @@
 //! conflict with it. Work that stays on one stream costs no event.
 //!
 //! An event is recorded for a point when another stream first needs it. Such a late event also covers
-//! whatever was queued in between, which costs overlap. So one is recorded at once after a copy, and
-//! after work on a block that has lately crossed streams.
+//! whatever was queued in between, which costs overlap. So one is recorded right behind a copy, and
+//! behind work on a block that has lately crossed streams.
 //!
 //! # Note [Lock order]
 //!
@@ -28,6 +28,6 @@ mod watch;
 pub(crate) use capture::{Capture, Captured};
 pub(crate) use history::{Access, History, Resource};
 pub(crate) use registry::Timelines;
-pub(crate) use submit::Operation;
+pub(crate) use submit::{Operation, Recording};
 pub(crate) use timeline::{Point, Role, Timeline};
 pub(crate) use watch::Watch;

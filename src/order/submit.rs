@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::MutexGuard;
+use parking_lot::{MappedMutexGuard, MutexGuard};
 use smallvec::SmallVec;
 
 use super::history::{Access, History, Uses};
@@ -13,19 +13,29 @@ use crate::backend::Queue;
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::entry::Inside;
 
+/// When an operation gets its event.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Recording {
+    /// If another stream or the host asks for it.
+    Late,
+    /// Before the stream's next operation at the latest. A stream that is waited for first needs none.
+    Soon,
+    Now,
+}
+
 /// What an operation is, apart from its operands and its work.
 #[derive(Clone, Copy)]
 pub(crate) struct Operation<'a> {
     name: &'a dyn fmt::Display,
     after: Option<&'a Point>,
-    is_recorded: bool,
+    recording: Recording,
     is_replay: bool,
 }
 
 impl<'a> Operation<'a> {
     #[inline]
     pub(crate) fn named(name: &'a dyn fmt::Display) -> Self {
-        Self { name, after: None, is_recorded: false, is_replay: false }
+        Self { name, after: None, recording: Recording::Late, is_replay: false }
     }
 
     /// It also waits for `point`.
@@ -33,9 +43,9 @@ impl<'a> Operation<'a> {
         Self { after: Some(point), ..self }
     }
 
-    /// An event follows it at once.
-    pub(crate) fn recorded(self, is_recorded: bool) -> Self {
-        Self { is_recorded, ..self }
+    #[inline]
+    pub(crate) fn recorded(self, recording: Recording) -> Self {
+        Self { recording, ..self }
     }
 
     /// Its operands are not borrowed, so the host may be using them.
@@ -43,6 +53,9 @@ impl<'a> Operation<'a> {
         Self { is_replay: true, ..self }
     }
 }
+
+/// The most operands of an operation that can take the short way.
+const MAX_REPEATED: usize = 6;
 
 type Locked<'a> = SmallVec<[(&'a History, bool, MutexGuard<'a, Uses>); 6]>;
 
@@ -70,12 +83,46 @@ impl Timeline {
                 return Err(Error::capture("a wait cannot lead into or out of a capture"));
             }
         }
-        match self.capture() {
-            None => self.order(operation, accesses, work),
-            Some(capture) => {
-                capture.collect(accesses, |shadows| self.order(operation, shadows, work))
-            }
+        if let Some(capture) = self.capture() {
+            return capture.collect(accesses, |shadows| self.order(operation, shadows, work));
         }
+        let mut counts = [const { None }; MAX_REPEATED];
+        if let Some(issue) = self.repeat(&operation, accesses, &mut counts) {
+            let _inside = Inside::begin();
+            return Ok((issue.issued, work(issue.open_queue())?));
+        }
+        drop(counts);
+        self.order(operation, accesses, work)
+    }
+
+    /// The short way for most operations: if each operand was last used like this by this stream, only
+    /// counts change. No history's lock is waited for, so their order does not matter. The driver's own
+    /// code fills the instruction cache, which makes every instruction here count.
+    #[inline]
+    fn repeat<'a>(
+        &'a self,
+        operation: &Operation<'_>,
+        accesses: &[Access<'a>],
+        counts: &mut [Option<MappedMutexGuard<'a, u64>>],
+    ) -> Option<MutexGuard<'a, Issue>> {
+        let is_plain = operation.after.is_none()
+            && !operation.is_replay
+            && operation.recording != Recording::Now;
+        if !is_plain || accesses.len() > counts.len() || log::max_level() == log::LevelFilter::Trace
+        {
+            return None;
+        }
+        for (count, access) in counts.iter_mut().zip(accesses) {
+            count.get_or_insert(access.history.try_repeat(self, access.write)?);
+        }
+        let mut issue = self.issue.lock();
+        if issue.queue.is_none() || (issue.owes_event && !self.has_passed(issue.issued)) {
+            return None;
+        }
+        issue.issued += 1;
+        issue.owes_event = operation.recording == Recording::Soon;
+        counts[..accesses.len()].iter_mut().flatten().for_each(|count| **count = issue.issued);
+        Some(issue)
     }
 
     /// Checks that the device takes work and that the operands are its own.
@@ -111,7 +158,7 @@ impl Timeline {
         Ok(())
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn order<R>(
         self: &Arc<Self>,
         operation: Operation<'_>,
@@ -134,11 +181,13 @@ impl Timeline {
         work: impl FnOnce(&dyn Queue) -> Result<R>,
     ) -> Result<(u64, R)> {
         let _inside = Inside::begin();
-        let (mut issue, is_eager) = self.prepare(&operation, locked)?;
+        let mut issue = self.prepare(&operation, locked)?;
         let issue = &mut *issue;
-        let result = work(issue.queue.as_deref().expect("`prepare` saw the stream open"))?;
+        let result = work(issue.open_queue())?;
         // The work is queued either way. Without this event, one is recorded when it is needed.
-        if is_eager && let Err(error) = self.record(issue) {
+        if operation.recording == Recording::Now
+            && let Err(error) = self.record(issue)
+        {
             log::warn!("{self}: no event after {}: {error}", operation.name);
         }
         Ok((issue.issued, result))
@@ -149,7 +198,7 @@ impl Timeline {
         self: &Arc<Self>,
         operation: &Operation<'_>,
         locked: &mut Locked<'_>,
-    ) -> Result<(MutexGuard<'_, Issue>, bool)> {
+    ) -> Result<MutexGuard<'_, Issue>> {
         let mut waits = Vec::new();
         let mut need = |point: &Point, reason, history| {
             if !point.has_passed() {
@@ -170,15 +219,18 @@ impl Timeline {
         if issue.queue.is_none() {
             return Err(self.closed_error());
         }
+        if issue.owes_event && !self.has_passed(issue.issued) {
+            self.record(&mut issue)?;
+        }
         waits.iter().try_for_each(|wait| self.insert_wait(&mut issue, wait))?;
         issue.issued += 1;
         log::trace!("{self}: operation {}: {}", issue.issued, operation.name);
-        let mut is_eager = operation.is_recorded;
+        issue.owes_event = operation.recording != Recording::Late;
         for (history, write, uses) in locked.iter_mut() {
             history.note_stream(self);
-            is_eager |= uses.enter(self, issue.issued, *write);
+            issue.owes_event |= uses.enter(self, issue.issued, *write);
         }
-        Ok((issue, is_eager))
+        Ok(issue)
     }
 
     fn insert_wait(&self, issue: &mut Issue, wait: &Wait<'_>) -> Result<()> {

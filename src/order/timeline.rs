@@ -57,8 +57,18 @@ pub(super) struct Issue {
     /// `None` once the stream is closed.
     pub(super) queue: Option<Arc<dyn Queue>>,
     pub(super) issued: u64,
+    /// Whether the last operation is to have an event behind it before the next is queued.
+    pub(super) owes_event: bool,
     /// Streams and counts that were waited for, latest first. Forgetting one only repeats a wait.
     pub(super) awaited: [(u64, u64); 8],
+}
+
+impl Issue {
+    /// For an operation that has been counted under this lock.
+    #[inline]
+    pub(super) fn open_queue(&self) -> &dyn Queue {
+        self.queue.as_deref().expect("a closed stream counts no operation")
+    }
 }
 
 /// An event recorded behind the first `count` operations.
@@ -83,7 +93,12 @@ impl Timeline {
             label: Label::default(),
             last_free: AtomicU64::new(0),
             commons,
-            issue: Mutex::new(Issue { queue: Some(queue), issued: 0, awaited: Default::default() }),
+            issue: Mutex::new(Issue {
+                queue: Some(queue),
+                issued: 0,
+                owes_event: false,
+                awaited: Default::default(),
+            }),
             marks: Mutex::default(),
             completed: AtomicU64::new(0),
         })
@@ -128,10 +143,10 @@ impl Timeline {
 
     /// The stream, and how many operations it has had.
     pub(crate) fn queue(&self) -> Result<(Arc<dyn Queue>, u64)> {
-        self.open_queue(&self.issue.lock())
+        self.share_queue(&self.issue.lock())
     }
 
-    fn open_queue(&self, issue: &Issue) -> Result<(Arc<dyn Queue>, u64)> {
+    fn share_queue(&self, issue: &Issue) -> Result<(Arc<dyn Queue>, u64)> {
         Ok((issue.queue.clone().ok_or_else(|| self.closed_error())?, issue.issued))
     }
 
@@ -150,7 +165,7 @@ impl Timeline {
         let Some(issue) = self.issue.try_lock_for(Duration::from_millis(10)) else {
             return Ok(false);
         };
-        let (queue, issued) = self.open_queue(&issue)?;
+        let (queue, issued) = self.share_queue(&issue)?;
         drop(issue);
         let is_idle = queue.is_idle()?;
         if is_idle {
@@ -168,10 +183,11 @@ impl Timeline {
     }
 
     /// Records an event behind everything issued.
-    pub(super) fn record(&self, issue: &Issue) -> Result<Mark> {
+    pub(super) fn record(&self, issue: &mut Issue) -> Result<Mark> {
         let queue = issue.queue.as_ref().ok_or_else(|| self.closed_error())?;
         let event = self.commons.events.take(&*self.device.driver)?;
         queue.record(event.signal())?;
+        issue.owes_event = false;
         let mark = Mark { count: issue.issued, event: Arc::new(event) };
         let mut marks = self.marks.lock();
         if marks.len() == MAX_MARKS {
@@ -197,8 +213,8 @@ impl Timeline {
         };
         existing().map_or_else(
             || {
-                let issue = self.issue.lock();
-                existing().map_or_else(|| self.record(&issue).map(Some), Ok)
+                let mut issue = self.issue.lock();
+                existing().map_or_else(|| self.record(&mut issue).map(Some), Ok)
             },
             Ok,
         )
@@ -210,7 +226,7 @@ impl Timeline {
         if issue.queue.is_some() && self.capture().is_none() {
             // One more operation stands for what was queued through the raw handle.
             issue.issued += 1;
-            if let Err(error) = self.record(&issue) {
+            if let Err(error) = self.record(&mut issue) {
                 self.device.abandon("close a stream", &error);
             }
         }

@@ -24,6 +24,7 @@ pub(crate) struct Backoff {
 }
 
 impl Backoff {
+    const SPINS: u32 = 32;
     const YIELDS: u32 = 512;
 
     /// Whether the polling has gone on for so long that each pause is a sleep.
@@ -33,6 +34,7 @@ impl Backoff {
 
     pub(crate) fn pause(&mut self) {
         match self.pauses.checked_sub(Self::YIELDS) {
+            None if self.pauses < Self::SPINS => (0..4).for_each(|_| std::hint::spin_loop()),
             None => thread::yield_now(),
             Some(sleeps) => thread::sleep(Duration::from_micros(u64::from(sleeps.min(500)))),
         }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::panic::Location;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
 use bytesize::ByteSize;
@@ -13,7 +13,7 @@ use crate::backend::{Library, Properties};
 use crate::config::Backend;
 use crate::device::OpenDevice;
 use crate::error::{Error, ErrorKind, Result};
-use crate::handles::Handles;
+use crate::handles::{Builtin, Handles};
 use crate::memory::{Memory, PinnedBuffer};
 use crate::process::entry::{Disposed, api};
 
@@ -26,6 +26,8 @@ pub(crate) struct DeviceCore {
     pub(crate) open: Arc<OpenDevice>,
     pub(crate) memory: Arc<Memory>,
     pub(crate) handles: Arc<Handles>,
+    /// Set on first use: `None` if this device cannot have them.
+    pub(crate) split_kernels: OnceLock<Option<Builtin>>,
     /// It holds the device in turn, until a release takes it.
     default_stream: Mutex<Option<Stream>>,
 }
@@ -36,7 +38,13 @@ impl DeviceCore {
         let memory = Memory::new(open.clone())?;
         let handles = Arc::new(Handles::new(memory.clone()));
         handles.prime(Library::Cublas)?;
-        let core = Arc::new(Self { open, memory, handles, default_stream: Mutex::new(None) });
+        let core = Arc::new(Self {
+            open,
+            memory,
+            handles,
+            split_kernels: OnceLock::new(),
+            default_stream: Mutex::new(None),
+        });
         let stream = Stream::create(&core, 0)?;
         stream.set_label("default");
         *core.default_stream.lock() = Some(stream);
@@ -65,7 +73,7 @@ impl DeviceCore {
     /// Closes the streams, waits for their work, and frees all that users do not hold. The device is
     /// released even if this fails.
     pub(crate) fn release(&self) -> Result<()> {
-        let Self { open, memory, handles, default_stream } = self;
+        let Self { open, memory, handles, default_stream, .. } = self;
         open.health.release();
         memory.caches().iter().for_each(|cache| cache.close());
         memory.timelines.close_all();

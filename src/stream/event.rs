@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::Stream;
 use crate::backend::Signal;
 use crate::error::{Error, Result};
-use crate::order::{Operation, Point, Watch};
+use crate::order::{Operation, Point, Recording, Watch};
 use crate::process::entry::{self, Disposed, api};
 
 /// The moment at which a stream has finished the work that was queued before the event was recorded.
@@ -41,7 +41,7 @@ impl Stream {
             timeline.refuse_capture("it cannot hold a timed event")?;
             timeline.admit(&[])?;
             let timer: Arc<dyn Signal> = timeline.device.driver.create_signal(true)?.into();
-            let operation = Operation::named(&"timed event").recorded(true);
+            let operation = Operation::named(&"timed event").recorded(Recording::Now);
             let (count, ()) = timeline.submit(operation, &mut [], |queue| queue.record(&*timer))?;
             Ok(Event(Disposed::new(Recorded { point: timeline.point(count), timer: Some(timer) })))
         })

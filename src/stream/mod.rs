@@ -25,7 +25,7 @@ pub use crate::transfer::{Download, Downloaded};
 
 use crate::error::Result;
 use crate::memory::Cache;
-use crate::order::{Operation, Point, Role, Timeline};
+use crate::order::{Operation, Point, Recording, Role, Timeline};
 use crate::process::entry::{self, Contained, Disposed, api};
 
 /// A queue of work on one device. Calls return once the work is queued.
@@ -180,7 +180,7 @@ impl Stream {
 
     /// A point with its own event, behind all work so far, also that queued through the raw stream.
     fn now(&self, name: &dyn fmt::Display) -> Result<Point> {
-        self.timeline().sequence(Operation::named(name).recorded(true), &mut [])
+        self.timeline().sequence(Operation::named(name).recorded(Recording::Now), &mut [])
     }
 
     fn wait_for(&self, point: &Point) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The process's helper threads for copies. They are started on first need and sleep when idle.
 //!
-//! The caller always does the work too and never waits for a helper to arrive, so busy, late or
+//! The caller can do all the work itself and never waits for a helper to arrive, so busy, late or
 //! missing helpers cost it nothing.
 
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Condvar, Mutex};
 
 use crate::process::{self, Backoff};
 
@@ -33,10 +33,10 @@ static ARRIVAL: Condvar = Condvar::new();
 /// The free seats of all jobs, for lingering helpers to watch without the lock.
 static SEATS: AtomicUsize = AtomicUsize::new(0);
 
-/// Runs `work` here and on up to `helpers` other threads at once, and returns when all have left it.
-pub(super) fn run(helpers: usize, work: &(dyn Fn() + Sync)) {
+/// Runs `lead` here and `work` on up to `helpers` other threads, and returns when all have left it.
+pub(super) fn assist<R>(helpers: usize, work: &(dyn Fn() + Sync), lead: impl FnOnce() -> R) -> R {
     if helpers == 0 {
-        return work();
+        return lead();
     }
     let posted = Posted(Arc::default());
     // SAFETY: dropping `posted`, also in a panic, unlists the job and waits for its helpers.
@@ -55,7 +55,7 @@ pub(super) fn run(helpers: usize, work: &(dyn Fn() + Sync)) {
             log::warn!("copying with fewer threads: {error}");
         }
     }
-    work();
+    lead()
 }
 
 struct Posted(Arc<AtomicUsize>);
@@ -83,27 +83,31 @@ impl Drop for Working {
 }
 
 fn serve() {
-    let mut crew = CREW.lock();
     loop {
+        let (work, _working) = take_seat();
+        // Each helper wakes two more, which keeps that cost off the caller.
+        (0..SEATS.load(Relaxed).min(2)).for_each(|_| _ = ARRIVAL.notify_one());
+        work();
+    }
+}
+
+fn take_seat() -> (&'static (dyn Fn() + Sync), Working) {
+    let since = Instant::now();
+    loop {
+        // A helper that is awake does not queue for the lock, where it might fall asleep.
+        let mut crew = if SEATS.load(Relaxed) > 0 { CREW.try_lock() } else { None };
+        if crew.is_none() && since.elapsed() > LINGER {
+            ARRIVAL.wait_while(crew.insert(CREW.lock()), |_| SEATS.load(Relaxed) == 0);
+        }
         // The job with the fewest helpers, so that copies at the same time share the crew.
-        let open = crew.jobs.iter_mut().filter(|job| job.seats > 0);
-        let Some(job) = open.min_by_key(|job| job.working.load(Relaxed)) else {
-            ARRIVAL.wait(&mut crew);
-            continue;
-        };
-        job.seats -= 1;
-        job.working.fetch_add(1, Relaxed);
-        let (work, working) = (job.work, Working(job.working.clone()));
-        let seats_left = SEATS.fetch_sub(1, Relaxed) - 1;
-        MutexGuard::unlocked(&mut crew, || {
-            // Each helper wakes two more, which keeps that cost off the caller.
-            (0..seats_left.min(2)).for_each(|_| _ = ARRIVAL.notify_one());
-            work();
-            drop(working);
-            let since = Instant::now();
-            while SEATS.load(Relaxed) == 0 && since.elapsed() < LINGER {
-                thread::yield_now();
-            }
-        });
+        let open = crew.iter_mut().flat_map(|crew| &mut crew.jobs).filter(|job| job.seats > 0);
+        if let Some(job) = open.min_by_key(|job| job.working.load(Relaxed)) {
+            job.seats -= 1;
+            SEATS.fetch_sub(1, Relaxed);
+            job.working.fetch_add(1, Relaxed);
+            return (job.work, Working(job.working.clone()));
+        }
+        drop(crew);
+        thread::yield_now();
     }
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 
-use crate::backend::{Address, Copy2d, Pattern, Queue};
+use crate::backend::{Copy2d, Pattern, Queue, Route};
 use crate::error::{Error, Result};
 use crate::memory::{Layout, Region};
-use crate::order::{Operation, Point, Role, Timeline};
+use crate::order::{Operation, Point, Recording, Role, Timeline};
 
 /// One copy as one operation. The caller has seen to it that the stream can reach both sides.
 #[inline]
@@ -15,21 +15,23 @@ pub(super) fn copy_once(
     timeline: &Arc<Timeline>,
     dst: Region<'_>,
     src: Region<'_>,
-    record: bool,
+    recording: Recording,
 ) -> Result<u64> {
     assert_eq!(dst.bytes, src.bytes);
     let side = |region: Region<'_>| if region.block.is_pinned { "host" } else { "device" };
     let name =
         format_args!("copy of {} from {} to {}", ByteSize(dst.bytes as u64), side(src), side(dst));
+    let route = Route::new(dst.block.is_pinned, src.block.is_pinned);
     let accesses = &mut [dst.access(true).shared(true), src.access(false).shared(true)];
-    let done =
-        timeline.submit(Operation::named(&name).recorded(record), accesses, |queue| {
-            match dst.bytes {
-                0 => Ok(()),
-                // SAFETY: both regions are in bounds and declared.
-                bytes => unsafe { queue.copy(Copy2d::contiguous(dst.address, src.address, bytes)) },
-            }
-        });
+    let done = timeline.submit(Operation::named(&name).recorded(recording), accesses, |queue| {
+        match dst.bytes {
+            0 => Ok(()),
+            // SAFETY: both regions are in bounds and declared.
+            bytes => unsafe {
+                queue.copy(Copy2d::contiguous(dst.address, src.address, bytes, route))
+            },
+        }
+    });
     done.map(|(count, ())| count)
 }
 
@@ -40,14 +42,14 @@ pub(crate) fn copy(timeline: &Arc<Timeline>, dst: Region<'_>, src: Region<'_>) -
         !region.block.is_pinned && !Arc::ptr_eq(&region.block.history.device, &timeline.device)
     };
     let (remote, local) = match (is_remote(dst), is_remote(src)) {
-        (false, false) => return copy_once(timeline, dst, src, true).map(drop),
+        (false, false) => return copy_once(timeline, dst, src, Recording::Soon).map(drop),
         (true, _) => (dst, src),
         (false, true) => (src, dst),
     };
     timeline.admit(&[remote.access(false).shared(!local.block.is_pinned), local.access(false)])?;
     timeline.refuse_capture("it cannot hold a copy between devices")?;
     if remote.block.memory.is_shared_with(timeline.device.id())? {
-        return copy_once(timeline, dst, src, true).map(drop);
+        return copy_once(timeline, dst, src, Recording::Soon).map(drop);
     }
     let timelines = &remote.block.memory.timelines;
     let far = timelines.create(0, Role::Private)?;
@@ -72,8 +74,8 @@ fn copy_through_host(
     for offset in (0..src.bytes).step_by(memory.slot_bytes()) {
         let bytes = memory.slot_bytes().min(src.bytes - offset);
         let slot = memory.slot(bytes)?;
-        copy_once(reader, slot.region(bytes), src.part(offset, bytes), true)?;
-        copy_once(writer, dst.part(offset, bytes), slot.region(bytes), true)?;
+        copy_once(reader, slot.region(bytes), src.part(offset, bytes), Recording::Now)?;
+        copy_once(writer, dst.part(offset, bytes), slot.region(bytes), Recording::Now)?;
     }
     Ok(())
 }
@@ -103,25 +105,28 @@ pub(crate) fn copy_rows(
             dst_pitch.max(src_pitch)
         )));
     }
+    let route = Route::new(dst.block.is_pinned, src.block.is_pinned);
     let name = format_args!("copy of {to}");
     let accesses = &mut [dst.access(true), src.access(false)];
-    let done = timeline.submit(Operation::named(&name).recorded(true), accesses, |queue| {
-        (0..if is_empty { 0 } else { to.batch }).try_for_each(|index| {
-            let dst = dst.address + index * to.batch_stride * size;
-            let src = src.address + index * from.batch_stride * size;
-            // SAFETY: each layout was checked against its region, and both are declared.
-            unsafe {
-                queue.copy(Copy2d {
-                    dst,
-                    dst_pitch,
-                    src,
-                    src_pitch,
-                    width: to.columns * size,
-                    rows: to.rows,
-                })
-            }
-        })
-    });
+    let done =
+        timeline.submit(Operation::named(&name).recorded(Recording::Soon), accesses, |queue| {
+            (0..if is_empty { 0 } else { to.batch }).try_for_each(|index| {
+                let dst = dst.address + index * to.batch_stride * size;
+                let src = src.address + index * from.batch_stride * size;
+                // SAFETY: each layout was checked against its region, and both are declared.
+                unsafe {
+                    queue.copy(Copy2d {
+                        dst,
+                        dst_pitch,
+                        src,
+                        src_pitch,
+                        width: to.columns * size,
+                        rows: to.rows,
+                        route,
+                    })
+                }
+            })
+        });
     done.map(drop)
 }
 
@@ -133,12 +138,14 @@ pub(crate) fn fill(timeline: &Arc<Timeline>, dst: Region<'_>, element: &[u8]) ->
     {
         0 => Ok(()),
         // SAFETY: the region is in bounds and declared.
-        bytes => unsafe { repeat(queue, dst.address, bytes, element) },
+        _ => unsafe { repeat(queue, dst, element) },
     });
     done.map(drop)
 }
 
-unsafe fn repeat(queue: &dyn Queue, address: Address, bytes: usize, element: &[u8]) -> Result<()> {
+unsafe fn repeat(queue: &dyn Queue, dst: Region<'_>, element: &[u8]) -> Result<()> {
+    let Region { address, bytes, block } = dst;
+    let route = Route::new(block.is_pinned, block.is_pinned);
     let pattern = |word: &[u8]| match *word {
         [a, b, c, d] => Pattern::Four(u32::from_ne_bytes([a, b, c, d])),
         [a, b] => Pattern::Two(u16::from_ne_bytes([a, b])),
@@ -158,7 +165,7 @@ unsafe fn repeat(queue: &dyn Queue, address: Address, bytes: usize, element: &[u
         let mut filled = element.len();
         while filled < bytes {
             let step = filled.min(bytes - filled);
-            queue.copy(Copy2d::contiguous(address + filled, address, step))?;
+            queue.copy(Copy2d::contiguous(address + filled, address, step, route))?;
             filled += step;
         }
     }

@@ -12,10 +12,10 @@ use bytemuck::Pod;
 use bytesize::ByteSize;
 
 use super::direct::copy_once;
-use crate::backend::{ALIGNMENT, Address, Copy2d};
+use crate::backend::{ALIGNMENT, Address, Copy2d, Route};
 use crate::error::{Error, Result};
 use crate::memory::{Block, DeviceSlice, Memory, Region, byte_len};
-use crate::order::{Operation, Point, Timeline, Watch};
+use crate::order::{Operation, Point, Recording, Timeline, Watch};
 use crate::process::HeapBytes;
 use crate::process::entry::{self, Disposed, api};
 
@@ -57,7 +57,7 @@ impl<T: Pod> Download<T> {
         timeline.admit(&[src.access(false)])?;
         let (storage, count) = match memory.lend_pinned(bytes, None)? {
             Some(block) => {
-                let count = copy_once(timeline, block.region(bytes), src, true)?;
+                let count = copy_once(timeline, block.region(bytes), src, Recording::Now)?;
                 (Storage::Pinned(block), count)
             }
             None => into_heap(memory, timeline, src)?,
@@ -108,11 +108,17 @@ fn into_heap(
     let name = format_args!("copy of {size} from device to heap");
     let accesses = &mut [slot.region(step).access(true), src.access(false)];
     let (count, ()) =
-        timeline.submit(Operation::named(&name).recorded(true), accesses, |queue| {
+        timeline.submit(Operation::named(&name).recorded(Recording::Now), accesses, |queue| {
             (0..src.bytes).step_by(step).try_for_each(|offset| {
                 let (heap, bytes) = (heap.clone(), step.min(src.bytes - offset));
+                let copy = Copy2d::contiguous(
+                    staged,
+                    src.address + offset,
+                    bytes,
+                    Route::new(true, src.block.is_pinned),
+                );
                 // SAFETY: both ranges are in bounds and declared.
-                unsafe { queue.copy(Copy2d::contiguous(staged, src.address + offset, bytes)) }?;
+                unsafe { queue.copy(copy) }?;
                 // SAFETY: this runs as a part of the operation, so the slot is ours. The closure keeps
                 // the heap alive, and nothing reads it before the operation is done.
                 queue.callback(Box::new(move || unsafe {

@@ -1,15 +1,15 @@
 //! Copies and fills.
 //!
 //! The driver moves ordinary host memory with one core, at a fraction of the link's rate, and may
-//! block while it does. So it only ever gets pinned memory from us: a `&[T]` is cut into chunks that a
-//! few threads move through pinned slots, each chunk an ordinary ordered copy.
+//! block while it does. So a `&[T]` is cut into chunks that a few threads move through pinned slots,
+//! each chunk an ordinary ordered copy.
 #![allow(unsafe_code)]
 
-mod chunks;
 mod crew;
 mod direct;
 mod download;
 mod memcpy;
+mod relay;
 mod staged;
 
 pub(crate) use direct::{copy, copy_rows, fill};
@@ -25,8 +25,4 @@ pub(crate) fn check_lengths(destination: usize, from: usize) -> Result<()> {
     } else {
         Err(ErrorKind::LengthMismatch { destination, from }.into())
     }
-}
-
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
 }

@@ -1,139 +1,134 @@
 //! Copies between ordinary host memory and a device, through pinned slots.
 
-use std::ops::Range;
-use std::slice;
 use std::sync::Arc;
 
-use super::chunks::Chunks;
 use super::direct::copy_once;
-use super::memcpy;
-use crate::backend::Address;
+use super::relay::{Host, Relay, UPLOAD_WINDOW, WINDOW};
+use crate::backend::{Address, Copy2d, Route};
 use crate::error::Result;
-use crate::memory::{Block, Region};
-use crate::order::{Point, Timeline};
+use crate::memory::{Block, Memory, Region};
+use crate::order::{Operation, Point, Recording, Timeline};
+use crate::process::Backoff;
 
-lazy_static::lazy_static! {
-    static ref NT_UP: usize = super::knob("K_NT_UP", 4096) << 10;
-    static ref NT_DOWN: usize = super::knob("K_NT_DOWN", 4096) << 10;
-}
+/// Up to this size the driver's own staging is as fast as ours, and a blocking upload is left to it.
+const DIRECT_BYTES: usize = 256 << 10;
 
-/// Copies a chunk of a copy of `total` bytes.
-fn move_chunk(dst: &mut [u8], src: &[u8], streaming: bool) {
-    if streaming { memcpy::streaming(dst, src) } else { dst.copy_from_slice(src) }
+/// The slots of the chunks that are under way, each at its index modulo the window.
+type Slots = [Option<Arc<Block>>; WINDOW];
+
+/// A slot for `chunk`, if it exists and the window has room. With no chunk under way, this waits.
+fn next_slot(
+    memory: &Arc<Memory>,
+    relay: &Relay,
+    chunk: usize,
+    (finished, window): (usize, usize),
+) -> Result<Option<Arc<Block>>> {
+    if chunk == relay.chunks() || chunk == finished + window {
+        Ok(None)
+    } else if chunk == finished {
+        memory.slot(relay.range(chunk).len()).map(Some)
+    } else {
+        memory.try_slot(relay.range(chunk).len())
+    }
 }
 
 /// Queues a copy of `src`, and returns once it has been read.
 pub(crate) fn upload(timeline: &Arc<Timeline>, dst: Region<'_>, src: &[u8]) -> Result<()> {
-    send(timeline, dst, src, true, || Ok(()))
+    timeline.admit(&[dst.access(true)])?;
+    let memory = &dst.block.memory;
+    // SAFETY: `src` outlives the relay.
+    let relay = unsafe { Relay::new(memory, Host::Source(src.as_ptr() as Address), src.len()) };
+    let (_turn, mut slots) = (dst.take_turn(), Slots::default());
+    relay.share(|| {
+        let (mut opened, mut sent, mut backoff) = (0, 0, Backoff::default());
+        while sent < relay.chunks() {
+            if let Some(slot) = slots[sent % WINDOW].take_if(|_| relay.is_copied(sent)) {
+                let range = relay.range(sent);
+                copy_once(
+                    timeline,
+                    dst.part(range.start, range.len()),
+                    slot.region(range.len()),
+                    Recording::Now,
+                )?;
+                sent += 1;
+            } else if let Some(slot) = next_slot(memory, &relay, opened, (sent, UPLOAD_WINDOW))? {
+                // SAFETY: the chunk is the next, within the window, and `slots` holds its slot.
+                unsafe { relay.open(opened, slots[opened % WINDOW].insert(slot).address) };
+                opened += 1;
+            } else {
+                relay.work(&mut backoff);
+            }
+        }
+        Ok(())
+    })
 }
 
 pub(crate) fn upload_blocking(dst: Region<'_>, src: &[u8]) -> Result<()> {
-    dst.block
-        .memory
-        .timelines
-        .with_private(|timeline| send(timeline, dst, src, false, || timeline.synchronize()))
-}
-
-/// Runs `finish` while the slot of a copy that needs only one is still held.
-fn send(
-    timeline: &Arc<Timeline>,
-    dst: Region<'_>,
-    src: &[u8],
-    record: bool,
-    finish: impl FnOnce() -> Result<()>,
-) -> Result<()> {
-    timeline.admit(&[dst.access(true)])?;
-    let memory = &dst.block.memory;
-    let send_chunk = |range: Range<usize>, record| -> Result<Arc<Block>> {
-        let slot = memory.slot(range.len())?;
-        // SAFETY: the slot is ours and this long, and nothing is queued on it.
-        let staged = unsafe { slice::from_raw_parts_mut(slot.address as *mut u8, range.len()) };
-        move_chunk(staged, &src[range.clone()], src.len() >= *NT_UP);
-        copy_once(timeline, dst.part(range.start, range.len()), slot.region(range.len()), record)?;
-        Ok(slot)
-    };
-    let chunks = Chunks::new(memory, src.len());
-    if chunks.is_single() {
-        let _slot = send_chunk(0..src.len(), record)?;
-        return finish();
-    }
-    let turn = dst.take_turn();
-    chunks.share(|chunks| {
-        while let Some(range) = chunks.next() {
-            send_chunk(range, true)?;
+    dst.block.memory.timelines.with_private(|timeline| {
+        if !(1..=DIRECT_BYTES).contains(&src.len()) {
+            return upload(timeline, dst, src).and_then(|()| timeline.synchronize());
         }
-        Ok(())
-    })?;
-    drop(turn);
-    finish()
+        // The driver may block in this call, under our locks, so leave it nothing to wait for.
+        dst.block.history.pending(true).iter().try_for_each(Point::wait)?;
+        let route = Route::new(dst.block.is_pinned, true);
+        let copy = Copy2d::contiguous(dst.address, src.as_ptr() as Address, src.len(), route);
+        let name = format_args!("copy of {} bytes from host to device", src.len());
+        // SAFETY: `dst` is declared, and `src` stays borrowed until the copy is done.
+        let (count, ()) =
+            timeline.submit(Operation::named(&name), &mut [dst.access(true)], |queue| unsafe {
+                queue.copy(copy)
+            })?;
+        timeline.synchronize().inspect_err(|_| timeline.point(count).settle())
+    })
 }
 
 pub(crate) fn download_blocking(dst: &mut [u8], src: Region<'_>) -> Result<()> {
     let memory = &src.block.memory;
-    memory.timelines.with_private(|timeline| {
-        timeline.admit(&[src.access(false)])?;
-        let receiver = Receiver { timeline, src, dst: dst.as_mut_ptr() as Address };
-        let chunks = Chunks::new(memory, dst.len());
-        if chunks.is_single() {
-            let fetched = receiver.fetch(memory.slot(dst.len())?, 0..dst.len(), false)?;
-            timeline.synchronize()?;
-            return receiver.deliver(fetched);
-        }
-        let _turn = src.take_turn();
+    // SAFETY: `dst` outlives the relay.
+    let relay =
+        unsafe { Relay::new(memory, Host::Destination(dst.as_mut_ptr() as Address), dst.len()) };
+    let (_turn, mut slots) = (src.take_turn(), Slots::default());
+    let is_single = relay.chunks() == 1;
+    if !is_single {
         // One thread waits for the producer, without slots, and not the whole crew.
         src.block.history.pending(false).iter().try_for_each(Point::wait)?;
-        chunks.share(|chunks| receiver.receive(chunks))
-    })
-}
-
-/// A blocking download. `dst` is borrowed for its length, and is as long as `src`.
-struct Receiver<'a> {
-    timeline: &'a Arc<Timeline>,
-    src: Region<'a>,
-    dst: Address,
-}
-
-struct Fetched {
-    slot: Arc<Block>,
-    range: Range<usize>,
-    arrival: Point,
-}
-
-impl Receiver<'_> {
-    /// Asks for the next chunk before it empties the slot of the last one.
-    fn receive(&self, chunks: &Chunks) -> Result<()> {
-        let memory = &self.src.block.memory;
-        let mut last: Option<Fetched> = None;
-        while let Some(range) = chunks.next() {
-            let slot = match memory.try_slot(range.len())? {
-                Some(slot) => slot,
-                None => {
-                    last.take().map_or(Ok(()), |last| self.deliver(last))?;
-                    memory.slot(range.len())?
-                }
-            };
-            let next = self.fetch(slot, range, true)?;
-            last.replace(next).map_or(Ok(()), |last| self.deliver(last))?;
-        }
-        last.map_or(Ok(()), |last| self.deliver(last))
     }
-
-    fn fetch(&self, slot: Arc<Block>, range: Range<usize>, record: bool) -> Result<Fetched> {
-        let part = self.src.part(range.start, range.len());
-        let arrival =
-            self.timeline.point(copy_once(self.timeline, slot.region(range.len()), part, record)?);
-        Ok(Fetched { slot, range, arrival })
-    }
-
-    fn deliver(&self, Fetched { slot, range, arrival }: Fetched) -> Result<()> {
-        arrival.wait()?;
-        // SAFETY: the chunk has arrived in a slot that is ours. Its range is within `dst`, and was
-        // handed to this thread alone.
-        let (dst, staged) = unsafe {
-            let dst = slice::from_raw_parts_mut((self.dst + range.start) as *mut u8, range.len());
-            (dst, slice::from_raw_parts(slot.address as *const u8, range.len()))
+    let lead = |timeline: &Arc<Timeline>| {
+        let (mut fetched, mut opened, mut copied, mut backoff) = (0, 0, 0, Backoff::default());
+        let mut arrivals = [0; WINDOW];
+        // One chunk needs no event: waiting for the stream is the shortest path.
+        let has_arrived = |count| {
+            if is_single {
+                timeline.synchronize().map(|()| true)
+            } else {
+                timeline.point(count).is_done()
+            }
         };
-        move_chunk(dst, staged, self.src.bytes >= *NT_DOWN);
+        while copied < relay.chunks() {
+            if copied < opened && relay.is_copied(copied) {
+                slots[copied % WINDOW] = None;
+                copied += 1;
+            } else if opened < fetched
+                && let Some(slot) = &slots[opened % WINDOW]
+                && has_arrived(arrivals[opened % WINDOW])?
+            {
+                // SAFETY: the chunk is the next, within the window, and has arrived in a slot that `slots` holds.
+                unsafe { relay.open(opened, slot.address) };
+                opened += 1;
+            } else if let Some(slot) = next_slot(memory, &relay, fetched, (copied, WINDOW))? {
+                let (range, recording) = (
+                    relay.range(fetched),
+                    if is_single { Recording::Late } else { Recording::Now },
+                );
+                let slot = slots[fetched % WINDOW].insert(slot).region(range.len());
+                arrivals[fetched % WINDOW] =
+                    copy_once(timeline, slot, src.part(range.start, range.len()), recording)?;
+                fetched += 1;
+            } else {
+                relay.work(&mut backoff);
+            }
+        }
         Ok(())
-    }
+    };
+    relay.share(|| memory.timelines.with_private(lead))
 }

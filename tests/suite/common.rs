@@ -1,7 +1,7 @@
 //! What most tests start from.
 
 use std::fmt::Debug;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use gpu_device_manager::kernel::{self, Grid, Kernel, Module};
@@ -19,13 +19,7 @@ pub const PATIENCE: Duration = Duration::from_secs(10);
 /// for the whole context, which all managers share.
 pub fn take_turn() -> Option<MutexGuard<'static, ()>> {
     static TURN: Mutex<()> = Mutex::new(());
-    // Keeps the context alive between tests, as making it is slow.
-    static KEEPER: OnceLock<GpuDeviceManager> = OnceLock::new();
-    cfg!(feature = "cuda").then(|| {
-        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        KEEPER.get_or_init(|| GpuDeviceManager::new(Config::default())).init_device().unwrap();
-        turn
-    })
+    cfg!(feature = "cuda").then(|| TURN.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
 /// A manager of its own, with its device open.
@@ -178,13 +172,20 @@ pub fn eventually(mut condition: impl FnMut() -> bool) {
     }
 }
 
+/// Set `SUITE_SANITIZED` under `compute-sanitizer`. It makes launches wait for earlier work, so a gate
+/// must give way by itself.
+fn is_sanitized() -> bool {
+    std::env::var_os("SUITE_SANITIZED").is_some()
+}
+
 /// Stalls a stream until it is opened or dropped, which makes a missing wait certain to show.
 pub struct Gate(mpsc::Sender<()>);
 
 impl Gate {
     pub fn on(stream: &Stream) -> Self {
         let (sender, receiver) = mpsc::channel();
-        stream.callback(move || _ = receiver.recv_timeout(PATIENCE)).unwrap();
+        let patience = if is_sanitized() { Duration::from_millis(300) } else { PATIENCE };
+        stream.callback(move || _ = receiver.recv_timeout(patience)).unwrap();
         Self(sender)
     }
 
@@ -192,7 +193,11 @@ impl Gate {
     #[track_caller]
     pub fn open(self) {
         std::thread::sleep(Duration::from_millis(20));
-        self.0.send(()).expect("the gate timed out: some call waited for the stalled stream");
+        let was_closed = self.0.send(()).is_ok();
+        assert!(
+            was_closed || is_sanitized(),
+            "the gate timed out: a call waited for the stalled stream"
+        );
     }
 
     /// Opens by itself after a moment, for a test that is about to block behind it.

@@ -181,6 +181,11 @@ fn pinned_buffers_are_filled_and_copied_in_a_streams_order() {
     gate.open();
     assert_eq!(*download.wait().unwrap(), [8, 7]);
     assert_all(&second.read().unwrap()[1..], 7);
+
+    let (graph, ()) = rig.stream.capture(|s| s.copy(&mut second, &first)).unwrap();
+    first.write().unwrap().fill(9);
+    graph.replay(&rig.stream).unwrap();
+    assert_all(&second.read().unwrap(), 9);
 }
 
 #[test]

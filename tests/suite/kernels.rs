@@ -201,9 +201,9 @@ mod modules {
     }
 
     #[test]
-    fn bad_modules_names_and_arguments_say_what_is_wrong() {
+    fn bad_modules_and_names_say_what_is_wrong() {
         let rig = Rig::new();
-        // SAFETY: the images are text, and the launches are refused.
+        // SAFETY: the images are text.
         unsafe {
             assert_fails(
                 Module::compile(&rig.device, "__global__ void f() { oops; }", &[]),
@@ -216,12 +216,6 @@ mod modules {
             let module = Module::load(&rig.device, PTX).unwrap();
             assert_fails(module.kernel("eight"), r#"no kernel named "eight""#);
             assert_fails(module.kernel("se\0ven"), "no kernel named");
-            let (kernel, grid) = (module.kernel("seven").unwrap(), Grid::linear(1));
-            assert_fails(
-                rig.stream.launch(&kernel, grid).run(),
-                "takes arguments of [8] bytes, but was given []",
-            );
-            assert_fails(rig.stream.launch(&kernel, grid).value(1u32).run(), "was given [4]");
             assert_eq!(run_seven(&rig, &module), [7]);
         }
         assert_fails(

@@ -21,4 +21,5 @@ mod nvidia;
 mod ordering;
 mod reference;
 mod settings;
+mod split;
 mod streams;

@@ -97,7 +97,7 @@ fn dropped_blocks_are_cached_reused_and_trimmed() {
 }
 
 #[test]
-fn a_cache_stays_near_the_peak_in_use() {
+fn a_miss_gives_most_idle_blocks_back() {
     let rig = Rig::new();
     for size in 1..=60 {
         drop(rig.stream.alloc::<u8>(size * MIB).unwrap());

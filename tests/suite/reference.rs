@@ -1,4 +1,4 @@
-//! GEMM cases with operands in any layout, checked against a plain loop in `f64`.
+//! GEMM cases with operands in any layout, checked against a dense product in `f64`.
 
 use fastrand::Rng;
 use gpu_device_manager::kernel::{Activation, Element, Gemm, bf16, f16};
@@ -111,14 +111,21 @@ impl Case {
             draw(places[at].offset + batch * step + rows * stride + 1)
         });
         let (bias, mut expected) = (draw(n + 1), c.clone());
+        let index = |operand: usize, matrix, row, column| {
+            places[operand].index(shapes[operand], matrix, row, column)
+        };
+        let dense = |operand: usize, values: &[f64], matrix| -> Vec<f64> {
+            let (rows, columns) = shapes[operand];
+            (0..rows * columns)
+                .map(|at| values[index(operand, matrix, at / columns, at % columns)])
+                .collect()
+        };
+        let sums: Vec<_> = (0..batch)
+            .map(|matrix| multiply(self.sizes, &dense(0, &a, matrix), &dense(1, &b, matrix)))
+            .collect();
         for (matrix, at) in (0..batch).flat_map(|matrix| (0..m * n).map(move |at| (matrix, at))) {
-            let index = |operand: usize, row, column| {
-                places[operand].index(shapes[operand], matrix, row, column)
-            };
-            let (row, column) = (at / n, at % n);
-            let sum: f64 =
-                (0..k).map(|inner| a[index(0, row, inner)] * b[index(1, inner, column)]).sum();
-            let at = index(2, row, column);
+            let (row, column, sum) = (at / n, at % n, sums[matrix][at]);
+            let at = index(2, matrix, row, column);
             expected[at] = activate(
                 self.activation,
                 alpha * sum + beta * c[at] + if self.bias { bias[column + 1] } else { 0.0 },
@@ -178,6 +185,30 @@ impl Case {
         self.activation.into_iter().fold(gemm, Gemm::activation).run(&rig.stream)?;
         Ok(rig.get(&c))
     }
+}
+
+fn multiply([m, n, k]: [usize; 3], a: &[f64], b: &[f64]) -> Vec<f64> {
+    let (mut c, [a_step, step]) = (vec![0.0; m * n], [k, n].map(|step| step.max(1) as isize));
+    // SAFETY: the three are dense row-major matrices of these sizes.
+    unsafe {
+        matrixmultiply::dgemm(
+            m,
+            k,
+            n,
+            1.0,
+            a.as_ptr(),
+            a_step,
+            1,
+            b.as_ptr(),
+            step,
+            1,
+            0.0,
+            c.as_mut_ptr(),
+            step,
+            1,
+        )
+    };
+    c
 }
 
 fn activate(activation: Option<Activation>, x: f64) -> f64 {

@@ -45,6 +45,7 @@ fn the_environment_is_read_as_people_type_it() {
         ("GPU_MANAGER_PINNED_LIMIT", "1", "pinned_limit: 1 is less than 8192"),
         ("GPU_MANAGER_COPY_THREADS", "many", r#""many" is not a whole number"#),
         ("GPU_MANAGER_COPY_THREADS", "1000", "1000 is more than 256"),
+        ("GPU_MANAGER_SGEMM", "fast", r#""fast" is not full, split or tf32"#),
         ("GPU_MANAGER_CHECK", " 42 ", "fresh 255."),
     ];
     for (name, value, expected) in cases {

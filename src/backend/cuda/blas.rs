@@ -12,8 +12,9 @@ use super::lt::Plans;
 use super::queue::CudaQueue;
 use super::status::{failure, text_at};
 use crate::backend::{
-    ElementType, GemmCall, GemmShape, Handle, Operand, Precision, Queue, Scalars, Touch, own,
+    ElementType, GemmCall, GemmShape, Handle, Operand, Queue, Scalars, Touch, own,
 };
+use crate::config::Precision;
 use crate::error::Result;
 
 // Entry points that are newer than `cublas-sys`, from the library that it links.
@@ -59,6 +60,10 @@ const DEFAULT_MATH: i32 = 0;
 const DISALLOW_REDUCED_PRECISION_REDUCTION: i32 = 16;
 const GEMM_DEFAULT: i32 = -1;
 
+/// Up to this many multiplications, issuing a product takes about as long as computing it, and a kept
+/// plan of cuBLASLt saves the search for a kernel. For larger ones, cuBLAS at times finds a better kernel.
+const SMALL_PRODUCT: usize = 1 << 26;
+
 /// The major, minor and patch version of the cuBLAS that is linked.
 pub(super) fn version() -> [i32; 3] {
     [0, 1, 2].map(|which| {
@@ -98,8 +103,8 @@ macro_rules! blas {
 /// The `cudaDataType` of the operands, and the `cublasComputeType_t`.
 pub(super) fn types(shape: &GemmShape) -> (i32, i32) {
     match (shape.element, shape.precision) {
-        (ElementType::F32, Precision::Full) => (0, 68),
         (ElementType::F32, Precision::Tf32) => (0, 77),
+        (ElementType::F32, _) => (0, 68),
         (ElementType::F64, _) => (1, 70),
         (ElementType::F16, _) => (2, 68),
         (ElementType::Bf16, _) => (14, 68),
@@ -276,11 +281,12 @@ impl Handle for Blas {
     unsafe fn gemm(&mut self, queue: &dyn Queue, call: &GemmCall, workspace: Touch) -> Result<()> {
         let (_entered, queue) = (self.context.enter()?, own::<CudaQueue>(queue));
         let has_epilogue = call.shape.bias.is_some() || call.shape.activation.is_some();
-        lazy_static::lazy_static! { static ref LT: usize = crate::transfer::knob("K_LT", 0); }
+        let GemmShape { m, n, k, batch, .. } = call.shape;
+        let is_small = (m * n * batch).saturating_mul(k) <= SMALL_PRODUCT;
         // SAFETY: the caller vouches for the operands.
         unsafe {
             // A cuBLAS handle serves as a cuBLASLt handle too.
-            if (has_epilogue || *LT > 0)
+            if (has_epilogue || is_small)
                 && self.plans.run(&self.context, self.raw.0.cast(), queue, call, workspace)?
             {
                 return Ok(());

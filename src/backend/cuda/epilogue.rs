@@ -8,9 +8,7 @@ use rustc_hash::FxHashMap;
 use super::context::Context;
 use super::module::CudaModule;
 use super::nvrtc;
-use crate::backend::{
-    Activation, Arguments, Bias, ElementType, Function, GemmCall, Grid, Module, Queue,
-};
+use crate::backend::{Arguments, ElementType, Function, GemmCall, Grid, Module, Queue};
 use crate::error::Result;
 
 /// A device's kernels, each compiled on first need.
@@ -52,17 +50,13 @@ impl Epilogue {
     /// As for [`Queue`], for the result and the bias of `call`.
     pub(super) unsafe fn run(&self, queue: &dyn Queue, call: &GemmCall) -> Result<()> {
         let shape = &call.shape;
-        let bias: i32 = shape.bias.map_or(0, |bias| if bias == Bias::PerColumn { 1 } else { 2 });
-        let activation: i32 = shape
-            .activation
-            .map_or(0, |activation| if activation == Activation::Relu { 1 } else { 2 });
         let mut arguments = Arguments::default();
         for value in
             [call.c, call.bias, shape.m, shape.n, shape.batch, shape.c.stride, shape.c.batch_stride]
         {
             arguments.push_value(&value.to_ne_bytes());
         }
-        [bias, activation].iter().for_each(|value| arguments.push_value(&value.to_ne_bytes()));
+        shape.epilogue_codes().iter().for_each(|value| arguments.push_value(&value.to_ne_bytes()));
         let grid = Grid::linear((shape.batch * shape.m * shape.n).min(1 << 22));
         // SAFETY: these are the kernel's arguments, and it touches only the result and the bias.
         unsafe { queue.launch(&*self.function, &grid, &arguments) }

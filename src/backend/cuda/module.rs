@@ -4,19 +4,13 @@ use std::ffi::{CString, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use cust::sys::{self, CUdevice_attribute, CUfunction, CUfunction_attribute, CUjit_option};
+use cust::sys::{self, CUdevice_attribute, CUfunction_attribute, CUjit_option};
 
 use super::attribute;
 use super::context::{Context, Object};
-use super::library::functions;
 use super::status::{NOT_FOUND, OUT_OF_MEMORY, cu, text_in};
 use crate::backend::{Function, FunctionLimits, Module};
 use crate::error::{ErrorKind, Result};
-
-functions! {
-    Parameters from "the CUDA 12.4 driver" in ["libcuda.so.1".to_owned()];
-    cuFuncGetParamInfo(CUfunction, usize, *mut usize, *mut usize) -> i32;
-}
 
 pub(super) struct CudaModule {
     context: Arc<Context>,
@@ -94,24 +88,9 @@ impl Module for CudaModule {
             )))?;
             dynamic
         };
-        let limits = FunctionLimits {
-            max_threads: max_threads as u32,
-            max_shared_memory,
-            parameters: parameter_sizes(raw),
-        };
+        let limits = FunctionLimits { max_threads: max_threads as u32, max_shared_memory };
         Ok(Box::new(CudaFunction { raw: Object(raw), limits }))
     }
-}
-
-/// The driver tells the count of parameters only by refusing the index after the last.
-fn parameter_sizes(function: CUfunction) -> Option<Vec<usize>> {
-    let describe = Parameters::get().ok()?.cuFuncGetParamInfo;
-    let size_at = |index| {
-        let (mut offset, mut size) = (0, 0);
-        // SAFETY: the function is alive, and the outputs are writable.
-        (unsafe { describe(function, index, &mut offset, &mut size) } == 0).then_some(size)
-    };
-    Some((0..).map_while(size_at).collect())
 }
 
 impl Drop for CudaModule {

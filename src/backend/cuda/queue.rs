@@ -9,18 +9,38 @@ use std::time::Duration;
 use cust::stream::StreamFlags;
 use cust::sys::{self, CUstream};
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 
 use super::context::{Capturing, Context, Object};
 use super::module::CudaFunction;
-use super::status::{cu, retype};
+use super::status::{Status, cu, retype};
 use crate::backend::{
-    Address, Arguments, Copy2d, Executable, Function, Grid, Pattern, Queue, Signal, own,
+    Address, Arguments, Copy2d, Executable, Function, Grid, Pattern, Queue, Route, Signal, own,
 };
 use crate::error::{Error, Result};
 
 const STREAM_LEGACY: usize = 1;
 const STREAM_PER_THREAD: usize = 2;
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+struct LaunchConfig {
+    blocks: [u32; 3],
+    threads: [u32; 3],
+    shared_memory: u32,
+    stream: CUstream,
+    attributes: *const c_void,
+    attribute_count: u32,
+}
+
+// Newer than `cust::sys`, and a little faster than `cuLaunchKernel`.
+unsafe extern "C" {
+    fn cuLaunchKernelEx(
+        config: *const LaunchConfig,
+        function: sys::CUfunction,
+        parameters: *const *const u8,
+        extra: *const c_void,
+    ) -> i32;
+}
 
 pub(super) struct CudaQueue {
     context: Arc<Context>,
@@ -68,6 +88,13 @@ impl CudaQueue {
             )));
         }
         Ok(Self::new(context, raw, false))
+    }
+
+    fn is_capturing(&self) -> Result<bool> {
+        let mut status = 0i32;
+        // SAFETY: the stream is alive, and the status is an enum of 32 bits.
+        let ask = || unsafe { cu!(cuStreamIsCapturing(self.raw.0, (&raw mut status).cast())) };
+        self.context.call(ask).map(|()| status != 0)
     }
 }
 
@@ -124,11 +151,21 @@ impl Queue for CudaQueue {
     }
 
     unsafe fn copy(&self, copy: Copy2d) -> Result<()> {
-        let Copy2d { dst, dst_pitch, src, src_pitch, width, rows } = copy;
+        let Copy2d { dst, dst_pitch, src, src_pitch, width, rows, route } = copy;
+        // The driver makes the caller wait for a copy from host to host, unless it only records it.
+        if route == Route::OnHost && !self.is_capturing()? {
+            // SAFETY: the caller vouches for both ranges while this runs.
+            return self.callback(Box::new(move || unsafe { copy.run_on_host() }));
+        }
         if rows == 1 || (dst_pitch, src_pitch) == (width, width) {
-            // SAFETY: the caller vouches for both ranges. The driver tells by address where each lies.
+            let (bytes, stream) = (width * rows, self.raw.0);
+            // SAFETY: the caller vouches for both ranges. Told no route, the driver looks them up.
             return self.context.call(|| unsafe {
-                cu!(cuMemcpyAsync(dst as u64, src as u64, width * rows, self.raw.0))
+                match route {
+                    Route::Up => cu!(cuMemcpyHtoDAsync_v2(dst as u64, src as _, bytes, stream)),
+                    Route::Down => cu!(cuMemcpyDtoHAsync_v2(dst as _, src as u64, bytes, stream)),
+                    _ => cu!(cuMemcpyAsync(dst as u64, src as u64, bytes, stream)),
+                }
             });
         }
         // In three dimensions, as the call for two may refuse a pitch that the driver did not choose.
@@ -176,27 +213,26 @@ impl Queue for CudaQueue {
     }
 
     unsafe fn launch(&self, function: &dyn Function, grid: &Grid, args: &Arguments) -> Result<()> {
-        let Grid { blocks: [x, y, z], threads: [tx, ty, tz], shared_memory } = *grid;
-        let function = own::<CudaFunction>(function).raw.0;
-        let mut parameters: SmallVec<[*mut c_void; 16]> = SmallVec::new();
-        parameters.extend(args.bytes().map(|bytes| bytes.as_ptr().cast_mut().cast()));
-        let (parameters, stream) = (parameters.as_mut_ptr(), self.raw.0);
+        let (function, stream) = (own::<CudaFunction>(function).raw.0, self.raw.0);
+        let Grid { blocks, threads, shared_memory } = *grid;
+        let config = LaunchConfig {
+            blocks,
+            threads,
+            shared_memory,
+            stream,
+            attributes: ptr::null(),
+            attribute_count: 0,
+        };
+        let (mut few, mut many) = ([ptr::null(); 8], Vec::new());
+        let parameters = few.get_mut(..args.len()).unwrap_or_else(|| {
+            many.resize(args.len(), ptr::null());
+            &mut many
+        });
+        parameters.iter_mut().zip(args.bytes()).for_each(|(at, bytes)| *at = bytes.as_ptr());
         // SAFETY: the caller vouches for the arguments, which the driver only reads, during the call.
-        self.context.call(|| unsafe {
-            cu!(cuLaunchKernel(
-                function,
-                x,
-                y,
-                z,
-                tx,
-                ty,
-                tz,
-                shared_memory,
-                stream,
-                parameters,
-                ptr::null_mut()
-            ))
-        })
+        let launch =
+            || unsafe { cuLaunchKernelEx(&config, function, parameters.as_ptr(), ptr::null()) };
+        self.context.call(|| Status { function: "cuLaunchKernelEx", code: launch() })
     }
 
     /// Not `cuLaunchHostFunc`: that is never called after a context's error, which would leak the closure.

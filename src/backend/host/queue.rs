@@ -190,15 +190,12 @@ impl Queue for HostQueue {
     }
 
     unsafe fn copy(&self, copy: Copy2d) -> Result<()> {
-        let Copy2d { dst, dst_pitch, src, src_pitch, width, rows } = copy;
+        let Copy2d { dst, dst_pitch, src, src_pitch, width, rows, .. } = copy;
         let extent = |pitch: usize| (rows - 1) * pitch + width;
         let touches = [Touch::read(src, extent(src_pitch)), Touch::write(dst, extent(dst_pitch))];
         self.submit("copy", "copy", &touches, move || {
-            for row in 0..rows {
-                let (from, to) = (src + row * src_pitch, dst + row * dst_pitch);
-                // SAFETY: the caller vouches for both ranges while this runs.
-                unsafe { ptr::copy(from as *const u8, to as *mut u8, width) };
-            }
+            // SAFETY: the caller vouches for both ranges while this runs.
+            unsafe { copy.run_on_host() };
             Ok(())
         })
     }

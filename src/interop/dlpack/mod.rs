@@ -21,7 +21,7 @@ use self::abi::{DEVICE_CPU, DEVICE_CUDA, DataType, Deletion, Header, Tensor};
 use crate::config::Backend;
 use crate::error::{Error, Rejected, Result};
 use crate::memory::{DeviceBuffer, DeviceSlice};
-use crate::order::Operation;
+use crate::order::{Operation, Recording};
 use crate::process::entry::{self, api};
 use crate::stream::Stream;
 
@@ -147,7 +147,7 @@ struct Loan<T: Pod> {
 
 /// Counts the consumer's work so far as a write of `slice`, behind all of ours.
 fn hand_over<T: Pod>(slice: &DeviceSlice<T>, consumer: &Stream) -> Result<()> {
-    let operation = Operation::named(&"DLPack").recorded(true);
+    let operation = Operation::named(&"DLPack").recorded(Recording::Now);
     consumer.timeline().sequence(operation, &mut [slice.region().access(true)]).map(drop)
 }
 
