@@ -165,6 +165,14 @@ fn matmul_reads_fortran_order() {
 }
 
 #[test]
+fn matmul_takes_each_precision() {
+    for precision in ["full", "Split", "tf32"] {
+        let output = Scratch::with(&[]).succeeds("matmul", &["--precision", precision]);
+        assert_says(&output, &["the product is correct"]);
+    }
+}
+
+#[test]
 fn matmul_takes_empty_dimensions() {
     for (m, k, n) in [(0, 3, 4), (2, 0, 4), (2, 3, 0)] {
         let scratch = operands(&plain(m, k), &plain(k, n));

@@ -12,9 +12,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
+use gpu_device_manager::kernel::Precision;
 use gpu_device_manager::memory::Matrix;
-use gpu_device_manager::{Backend, DeviceSlice, GpuDeviceManager, kernel};
+use gpu_device_manager::{Backend, Config, DeviceSlice, GpuDeviceManager, kernel};
 
 use common::Result;
 use npy::{HostMatrix, Output};
@@ -30,6 +31,16 @@ struct Arguments {
     /// The .npy file to write the product to
     #[arg(short, long)]
     output: Option<PathBuf>,
+    /// How the product is formed [default: GPU_MANAGER_SGEMM, or else full]
+    #[arg(long, ignore_case = true)]
+    precision: Option<Mode>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Mode {
+    Full,
+    Split,
+    Tf32,
 }
 
 fn main() -> ExitCode {
@@ -39,6 +50,13 @@ fn main() -> ExitCode {
 
 fn matmul(gpu: &GpuDeviceManager, arguments: &Arguments) -> Result<()> {
     let output = arguments.output.as_deref().map(Output::create).transpose()?;
+    if let Some(mode) = arguments.precision {
+        gpu.configure(Config::default().sgemm_precision(match mode {
+            Mode::Full => Precision::Full,
+            Mode::Split => Precision::Split,
+            Mode::Tf32 => Precision::Tf32,
+        }))?;
+    }
     let (a, b, c);
     if let (Some(a_path), Some(b_path)) = (&arguments.a, &arguments.b) {
         (a, b) = step("read", || Ok((npy::read(a_path)?, npy::read(b_path)?)))?;
@@ -46,7 +64,7 @@ fn matmul(gpu: &GpuDeviceManager, arguments: &Arguments) -> Result<()> {
             format!("cannot multiply {} by {}: {cause}", a_path.display(), b_path.display())
         })?;
     } else {
-        (a, b) = step("generate", || Ok((generate(1024, 768), generate(768, 1280))))?;
+        (a, b) = step("generate", || Ok((generate(1536, 1024), generate(1024, 1280))))?;
         c = multiply(gpu, &a, &b)?;
         step("check", || check(&a, &b, &c))?;
         println!("the product is correct");
@@ -79,7 +97,7 @@ fn multiply(gpu: &GpuDeviceManager, a: &HostMatrix, b: &HostMatrix) -> Result<Ve
         Ok(stream.record_timed()?.elapsed_since(&start)?)
     };
     if backend == Backend::Cuda {
-        report("warm up", product()?, "  the same product, while cuBLAS loads its kernels");
+        report("warm up", product()?, "  the same product, while its kernels are loaded");
     }
     let time = product()?;
     let gflops = 2.0 * len as f64 * k as f64 / time.as_nanos().max(1) as f64;
