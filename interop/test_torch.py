@@ -218,18 +218,20 @@ def torch_waits_for_an_export(case: Case) -> None:
 
 
 def an_export_is_not_reused_while_torch_reads_it(case: Case) -> None:
-    buffer, copy = case.buffer(7), case.tensor(1)
-    offer = case.offer(buffer)
-    tensor = torch.from_dlpack(offer)
-    address = tensor.data_ptr()
+    # A cache reuses a block that another stream still reads only once it has four such.
+    offers = [case.offer(case.buffer(7)) for _ in range(4)]
+    tensors = [torch.from_dlpack(offer) for offer in offers]
+    copies = [case.tensor(1) for _ in offers]
+    address = tensors[0].data_ptr()
     stall_torch()
-    copy.copy_(tensor)
-    del tensor
-    assert offer.deleter.count == 1
+    for copy in copies:
+        copy.copy_(tensors.pop(0))
+    assert [offer.deleter.count for offer in offers] == [1] * 4
     successor = case.stream.alloc(SIZE)
     case.stream.fill(successor, 9)
     expect_torch_busy()
-    expect(copy, 7)
+    for copy in copies:
+        expect(copy, 7)
     expect(successor, 9)
     assert case.stream.address(successor) == address, (
         "the memory was not reused, so nothing is shown"
