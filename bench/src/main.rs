@@ -48,6 +48,8 @@ struct Options {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Name {
+    /// The errors of split products
+    Accuracy,
     /// Allocating and freeing, and replaying a trace of allocations
     Alloc,
     /// Copies between host and device

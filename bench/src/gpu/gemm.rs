@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use gpu_device_manager::Device;
+use gpu_device_manager::kernel::Precision;
+use gpu_device_manager::{Backend, Config, GpuDeviceManager};
 
 use super::multipliers::{Multiplier, Multipliers};
 use super::{BARE, CUDARC};
@@ -23,9 +24,34 @@ const BUILT_IN: [Shape; 8] = [
     Shape { transpose_a: true, transpose_b: true, ..Shape::new(1000, 500, 300) },
 ];
 
-pub fn run(device: &Device, file: Option<&Path>, report: &Report) -> Result<()> {
-    let shapes = file.map_or(Ok(BUILT_IN.to_vec()), read)?;
-    let mut multipliers = Multipliers::new(device, &shapes)?;
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Mode {
+    Full,
+    Split,
+}
+
+/// Large squares, with all four transposes.
+fn squares() -> Vec<Shape> {
+    let variants = |n| {
+        (0..4).map(move |bits| Shape {
+            transpose_a: bits & 1 > 0,
+            transpose_b: bits & 2 > 0,
+            ..Shape::new(n, n, n)
+        })
+    };
+    [4096, 8192, 16384].into_iter().flat_map(variants).collect()
+}
+
+pub fn run(file: Option<&Path>, mode: Mode, report: &Report) -> Result<()> {
+    let (precision, built_in) = match mode {
+        Mode::Full => (Precision::Full, BUILT_IN.to_vec()),
+        Mode::Split => (Precision::Split, squares()),
+    };
+    let shapes = file.map_or(Ok(built_in), read)?;
+    let manager =
+        GpuDeviceManager::new(Config::default().backend(Backend::Cuda).sgemm_precision(precision));
+    report.note(&format!("our precision is {precision:?}"))?;
+    let mut multipliers = Multipliers::new(&manager.device(0)?, &shapes)?;
     let mut ratios = [(BARE, Vec::new()), (CUDARC, Vec::new())];
     for &shape in &shapes {
         // The first call loads the kernel, and the second sizes samples to about a millisecond.

@@ -1,5 +1,6 @@
 //! The benchmarks and peers that need a GPU.
 
+mod accuracy;
 pub mod allocators;
 mod bare;
 pub mod child;
@@ -44,6 +45,9 @@ pub struct GpuOptions {
     /// gemm: a CSV file of m,n,k,transA,transB, in BLAS's column-major convention.
     #[arg(long, value_name = "FILE")]
     shapes: Option<PathBuf>,
+    /// gemm: our precision. The peers stay in full.
+    #[arg(long, value_enum, ignore_case = true, default_value = "full")]
+    precision: gemm::Mode,
     /// Take one sample of this contender, for the process that started this one.
     #[arg(long, hide = true)]
     pub child: Option<String>,
@@ -60,9 +64,10 @@ pub fn run(
 ) -> Result<()> {
     let device = &manager.device(0)?;
     match name {
+        Name::Accuracy => accuracy::run(device, report),
         Name::Copy => copy::run(manager, options, report),
         Name::Cudarc => interop::run(device, report),
-        Name::Gemm => gemm::run(device, options.gpu.shapes.as_deref(), report),
+        Name::Gemm => gemm::run(options.gpu.shapes.as_deref(), options.gpu.precision, report),
         Name::Graph => graph::run(device, report),
         Name::Init => init::run(report),
         Name::Launch => launch::run(device, report),
