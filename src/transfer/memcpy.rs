@@ -21,10 +21,11 @@ impl Method {
     }
 
     /// A long download's destination fits no cache, and an ordinary store would first read its line.
-    pub(super) fn for_download(bytes: usize) -> Self {
+    pub(super) fn for_download(bytes: usize, helpers: usize) -> Self {
         if bytes > LONG_BYTES {
             Self::Streaming
-        } else if (1 << 20..=8 << 20).contains(&bytes) {
+        } else if (1 << 20..=8 << 20).contains(&bytes) && helpers >= 4 {
+            // With fewer threads the cores are the limit, and this only adds to their work.
             Self::Demoting
         } else {
             Self::Plain

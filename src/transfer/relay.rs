@@ -71,7 +71,7 @@ impl Relay {
             helpers,
             method: match host {
                 Host::Source(_) => Method::for_upload(bytes),
-                Host::Destination(_) => Method::for_download(bytes),
+                Host::Destination(_) => Method::for_download(bytes, helpers),
             },
             opened: Counter::default(),
             taken: Counter::default(),

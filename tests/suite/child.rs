@@ -17,7 +17,7 @@ impl Child {
     /// it was started for, and exits.
     pub fn running(body: impl FnOnce(&str)) -> Self {
         if let Ok(case) = env::var(VARIABLE) {
-            body(&case);
+            body(case.trim_start_matches(':'));
             println!("{VARIABLE} finished");
             process::exit(0);
         }
@@ -29,7 +29,8 @@ impl Child {
     pub fn run(&self, case: &str, variables: &[(&str, &str)]) -> String {
         let output = Command::new(env::current_exe().unwrap())
             .args([&self.test, "--exact", "--nocapture", "--include-ignored"])
-            .env(VARIABLE, case)
+            // Never empty: `compute-sanitizer` drops such variables, and each child would start another.
+            .env(VARIABLE, format!(":{case}"))
             .envs(variables.iter().copied())
             .stdin(Stdio::null())
             .output()
