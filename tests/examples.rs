@@ -167,8 +167,9 @@ fn matmul_reads_fortran_order() {
 #[test]
 fn matmul_takes_each_precision() {
     for precision in ["full", "Split", "tf32"] {
-        let output = Scratch::with(&[]).succeeds("matmul", &["--precision", precision]);
-        assert_says(&output, &["the product is correct"]);
+        let (output, stderr) = Scratch::with(&[]).run("matmul", &["--precision", precision]);
+        assert!(output.status.success(), "{stderr}");
+        assert_says(&String::from_utf8_lossy(&output.stdout), &["the product is correct"]);
     }
 }
 

@@ -260,7 +260,8 @@ impl Drop for HostQueue {
     fn drop(&mut self) {
         self.lane.close();
         if let Some(checking) = &self.device.checking {
-            checking.detector.lock().forget_stream(self.id);
+            let is_lost = self.device.core.health.check_not_lost().is_err();
+            checking.detector.lock().forget_stream(self.id, is_lost);
         }
     }
 }

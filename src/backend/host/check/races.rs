@@ -71,8 +71,12 @@ impl Detector {
         self.observed.join(clock);
     }
 
-    pub(in super::super) fn forget_stream(&mut self, stream: u64) {
+    /// The host never sees a lost device's work complete, but none of it touches memory any more.
+    pub(in super::super) fn forget_stream(&mut self, stream: u64, is_lost: bool) {
         self.clocks.remove(&stream);
+        if is_lost {
+            self.observed.0.insert(stream, u64::MAX);
+        }
     }
 
     pub(super) fn forget_memory(&mut self, address: Address, bytes: usize) {
@@ -209,6 +213,16 @@ mod tests {
         detector.operation(1, "writer", &[WRITE]).unwrap();
         detector.observe(&detector.clock(1));
         assert_eq!(detector.operation(2, "reader", &[READ]), Ok(()));
+    }
+
+    #[test]
+    fn only_a_lost_streams_work_ends_with_it() {
+        for is_lost in [false, true] {
+            let mut detector = Detector::default();
+            detector.operation(1, "writer", &[WRITE]).unwrap();
+            detector.forget_stream(1, is_lost);
+            assert_eq!(detector.operation(2, "reader", &[READ]).is_ok(), is_lost);
+        }
     }
 
     #[test]
