@@ -50,13 +50,13 @@ def draw_copies(axes: Axes, rows: list[Row], direction: str) -> None:
 
 def is_headline(row: Row) -> bool:
     """Whether a row is a peer's, and stands for its benchmark."""
-    if row["contender"] == "us" or row["benchmark"] == "scale":
+    if row["contender"] == "us" or row["benchmark"] in ("scale", "accuracy"):
         return False
     if row["benchmark"] == "copy":
         return row["contender"] == "driver" and row["case"].endswith("1.0 GiB")
     if row["benchmark"] == "gemm":
-        return row["case"] in ("geometric mean", "minimum")
-    return "cold" not in row["case"] and "reserved" not in row["case"]
+        return row["case"].startswith(("geometric mean", "minimum"))
+    return "reserved" not in row["case"] and row["contender"] != "cust" and "threads: 8" not in row["case"]
 
 
 def draw_ratios(axes: Axes, rows: list[Row]) -> None:

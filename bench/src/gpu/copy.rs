@@ -142,7 +142,7 @@ fn measure(
 ) -> Result<()> {
     let lanes = |name: &&str| (0..threads).map(|_| lane(name, manager, data)).collect();
     let mut contenders: Vec<Vec<_>> = names.iter().map(lanes).collect::<Result<_>>()?;
-    let (rounds, budget) = if data.len() > 64 << 20 { (7, 10) } else { (11, 3 * threads.min(4)) };
+    let (rounds, budget) = if data.len() > 64 << 20 { (7, 10) } else { (31, 2 * threads.min(4)) };
     let budget = Duration::from_millis(budget as u64);
     let suffix = if threads > 1 { format!(", threads: {threads}") } else { String::new() };
     for (direction, is_up) in [("up", true), ("down", false)] {

@@ -58,17 +58,29 @@ pub fn run(file: Option<&Path>, mode: Mode, report: &Report) -> Result<()> {
         sample(&mut multipliers.bare, shape, 1)?;
         let estimate = sample(&mut multipliers.bare, shape, 1)?;
         let count = (1e-3 / estimate).ceil() as usize;
-        let rounds = if estimate > 3e-3 { 3 } else { 12 };
+        let rounds = if estimate > 3e-3 {
+            3
+        } else if estimate > 1e-4 {
+            12
+        } else {
+            36
+        };
         let results = multipliers.race(shape, rounds, |each| sample(each, shape, count))?;
         report.case(&shape.to_string(), Unit::Rate("GFLOP/s", shape.flops()), &results)?;
         for ((_, ratios), (_, peer)) in ratios.iter_mut().zip(&results.0[1..]) {
             ratios.push(median(peer) / median(&results.0[0].1));
         }
     }
+    let workload = file.and_then(Path::file_stem).unwrap_or("built-in".as_ref());
+    let name = format!("{} in {precision:?}", workload.display());
     for (peer, ratios) in ratios {
         let mean = ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64;
-        report.ratio("geometric mean", peer, mean.exp())?;
-        report.ratio("minimum", peer, ratios.into_iter().fold(f64::INFINITY, f64::min))?;
+        report.ratio(&format!("geometric mean, {name}"), peer, mean.exp())?;
+        report.ratio(
+            &format!("minimum, {name}"),
+            peer,
+            ratios.into_iter().fold(f64::INFINITY, f64::min),
+        )?;
     }
     Ok(())
 }

@@ -31,7 +31,7 @@ pub fn run(device: &Device, report: &Report) -> Result<()> {
         .enter(US, || ours.borrow_mut().sample(streams.each_ref()))
         .enter(BARE, || bare.sample())
         .enter("us on one stream", || ours.borrow_mut().sample([&streams[0]; 3]))
-        .run(6)?;
+        .run(15)?;
     let mut stages = Vec::new();
     for (stage, name) in ["upload", "GEMM", "download"].into_iter().enumerate() {
         let samples = (0..3).map(|_| bare.alone(stage)).collect::<Result<Vec<_>>>()?;
