@@ -40,12 +40,12 @@ pub(crate) fn watch_fork() {
 }
 
 /// Stops all calls once the process exits. Exit handlers run last in, first out, so call this after
-/// each library has started and registered its own.
+/// each library has started and registered its own, with a `Once` for that library.
 #[cfg(feature = "cuda")]
-pub(crate) fn watch_exit() {
+pub(crate) fn watch_exit(once: &std::sync::Once) {
     extern "C" fn at_exit() {
         STATE.store(EXITING, Relaxed);
     }
     // SAFETY: the handler only stores to an atomic.
-    unsafe { libc::atexit(at_exit) };
+    once.call_once(|| _ = unsafe { libc::atexit(at_exit) });
 }

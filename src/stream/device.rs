@@ -168,7 +168,8 @@ impl Device {
     }
 
     /// Gives cached device memory and idle pinned memory back to the system, for other libraries and
-    /// processes to have. It waits for the work on buffers that were dropped.
+    /// processes to have. It waits for the work on buffers that were dropped, and on a GPU unpinning
+    /// waits for the whole device.
     #[track_caller]
     pub fn trim(&self) -> Result<()> {
         api("trim", || self.0.open.health.check().and_then(|()| self.0.memory.trim()))

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use cudarc::driver::{CudaEvent, CudaStream, result};
+use gpu_device_manager::memory::PinnedWriteGuard;
 use gpu_device_manager::{Device, DeviceBuffer, PinnedBuffer, Stream};
 
 use super::BARE;
-use super::bare::{self, Blas, Memory, Pinned};
+use super::bare::{self, Blas, Memory};
 use crate::product::{Noise, Shape};
 use crate::race::{Race, US, median, time};
 use crate::report::{Report, Unit};
@@ -25,16 +26,19 @@ const HOSTED: usize = 4;
 const WEIGHTS: Noise = Noise(HOSTED);
 
 pub fn run(device: &Device, report: &Report) -> Result<()> {
+    // All contenders use the same host memory, as its place in the machine sways the link's rate.
     let (ours, mut bare) = (RefCell::new(Ours::new(device)?), Bare::new()?);
     let streams = [device.create_stream()?, device.create_stream()?, device.create_stream()?];
     let mut results = Race::new()
         .enter(US, || ours.borrow_mut().sample(streams.each_ref()))
-        .enter(BARE, || bare.sample())
+        .enter(BARE, || bare.sample(&mut ours.borrow_mut().hosted()?))
         .enter("us on one stream", || ours.borrow_mut().sample([&streams[0]; 3]))
         .run(15)?;
     let mut stages = Vec::new();
     for (stage, name) in ["upload", "GEMM", "download"].into_iter().enumerate() {
-        let samples = (0..3).map(|_| bare.alone(stage)).collect::<Result<Vec<_>>>()?;
+        let samples = (0..3)
+            .map(|_| bare.alone(stage, &mut ours.borrow_mut().hosted()?))
+            .collect::<Result<Vec<_>>>()?;
         report.note(&format!("{name} alone takes {:.1} ms", median(&samples) * 1e3))?;
         stages.push(samples);
     }
@@ -49,6 +53,9 @@ fn check(item: usize, output: &mut [f32]) -> Result<()> {
     SHAPE.probes().for_each(|index| output[index] = f32::NAN);
     Ok(())
 }
+
+/// An item's input and output on the host.
+type Hosted<'a> = [PinnedWriteGuard<'a, f32>; 2];
 
 struct Ours {
     weights: DeviceBuffer<f32>,
@@ -72,6 +79,13 @@ impl Ours {
         })
     }
 
+    fn hosted(&mut self) -> Result<Vec<Hosted<'_>>> {
+        self.hosted
+            .iter_mut()
+            .map(|[input, output]| Ok([input.write()?, output.write()?]))
+            .collect()
+    }
+
     fn sample(&mut self, [up, compute, down]: [&Stream; 3]) -> Result<f64> {
         let seconds = time(|| {
             for item in 0..ITEMS {
@@ -93,7 +107,6 @@ impl Ours {
 struct Bare {
     blas: Blas,
     weights: Memory,
-    hosted: Vec<[Pinned<f32>; 2]>,
     slots: Vec<[Memory; 2]>,
     /// For each slot, the end of each stage.
     events: Vec<[CudaEvent; 3]>,
@@ -105,13 +118,9 @@ impl Bare {
         let context = bare::stream()?.context().clone();
         let streams = [context.new_stream()?, context.new_stream()?, context.new_stream()?];
         let (memory, event) = (|| Memory::new(&streams[0], ITEM * 4), || context.new_event(None));
-        let hosted = (0..HOSTED).map(|item| {
-            Ok([Pinned::holding(&Noise(item).take(ITEM))?, Pinned::holding(&vec![0.0; ITEM])?])
-        });
         Ok(Self {
             blas: Blas::new(&streams[1])?,
             weights: Memory::holding(&streams[0], &WEIGHTS.take(SHAPE.lens()[0]))?,
-            hosted: hosted.collect::<Result<_>>()?,
             slots: (0..SLOTS).map(|_| Ok([memory()?, memory()?])).collect::<Result<_>>()?,
             events: (0..SLOTS)
                 .map(|_| Ok([event()?, event()?, event()?]))
@@ -122,21 +131,20 @@ impl Bare {
 
     /// # Safety
     /// The other stages' work on the item's slot is ordered, and the host waits before it looks.
-    unsafe fn issue(&mut self, stage: usize, item: usize) -> Result<()> {
-        let ([input, output], [x, y]) =
-            (&mut self.hosted[item % HOSTED], &self.slots[item % SLOTS]);
+    unsafe fn issue(&mut self, stage: usize, item: usize, hosted: &mut [Hosted<'_>]) -> Result<()> {
+        let ([input, output], [x, y]) = (&mut hosted[item % HOSTED], &self.slots[item % SLOTS]);
         let stream = self.streams[stage].cu_stream();
         // SAFETY: every buffer holds an item, and the caller vouches for the order.
         unsafe {
             match stage {
-                0 => Ok(result::memcpy_htod_async(x.address, input.as_mut(), stream)?),
+                0 => Ok(result::memcpy_htod_async(x.address, input, stream)?),
                 1 => self.blas.sgemm(SHAPE, &self.weights, x, y),
-                _ => Ok(result::memcpy_dtoh_async(output.as_mut(), y.address, stream)?),
+                _ => Ok(result::memcpy_dtoh_async(output, y.address, stream)?),
             }
         }
     }
 
-    fn sample(&mut self) -> Result<f64> {
+    fn sample(&mut self, hosted: &mut [Hosted<'_>]) -> Result<f64> {
         // A stage waits for its producer, and for the consumer of the slot's last contents. The
         // wait for an event that was never recorded does nothing.
         const WAITS: [&[usize]; 3] = [&[1], &[0, 2], &[1]];
@@ -147,22 +155,22 @@ impl Bare {
                         self.streams[stage].wait(&self.events[item % SLOTS][other])?;
                     }
                     // SAFETY: the waits above order the slot, and the last download is waited for.
-                    unsafe { self.issue(stage, item) }?;
+                    unsafe { self.issue(stage, item, hosted) }?;
                     self.events[item % SLOTS][stage].record(&self.streams[stage])?;
                 }
             }
             bare::synchronize(&self.streams[2])
         })?;
-        for (item, [_, output]) in self.hosted.iter_mut().enumerate() {
-            check(item, output.as_mut())?;
+        for (item, [_, output]) in hosted.iter_mut().enumerate() {
+            check(item, output)?;
         }
         Ok(seconds)
     }
 
-    fn alone(&mut self, stage: usize) -> Result<f64> {
+    fn alone(&mut self, stage: usize, hosted: &mut [Hosted<'_>]) -> Result<f64> {
         time(|| {
             // SAFETY: the other streams are idle, and this one is waited for.
-            (0..ITEMS).try_for_each(|item| unsafe { self.issue(stage, item) })?;
+            (0..ITEMS).try_for_each(|item| unsafe { self.issue(stage, item, hosted) })?;
             bare::synchronize(&self.streams[stage])
         })
     }

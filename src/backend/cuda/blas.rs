@@ -61,8 +61,8 @@ const DISALLOW_REDUCED_PRECISION_REDUCTION: i32 = 16;
 const GEMM_DEFAULT: i32 = -1;
 
 /// Up to this many multiplications, issuing a product takes about as long as computing it, and a kept
-/// plan of cuBLASLt saves the search for a kernel. For larger ones, cuBLAS at times finds a better kernel.
-const SMALL_PRODUCT: usize = 1 << 26;
+/// plan of cuBLASLt saves the search for a kernel. Larger ones are not worth a plan.
+const SMALL_PRODUCT: usize = 1 << 30;
 
 /// The major, minor and patch version of the cuBLAS that is linked.
 pub(super) fn version() -> [i32; 3] {

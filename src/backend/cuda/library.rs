@@ -28,7 +28,7 @@ impl Loaded {
             match unsafe { libloading::Library::new(file) } {
                 Ok(library) => {
                     log::debug!("loaded {name} from {file}");
-                    life::watch_exit();
+                    life::watch_exit(&std::sync::Once::new());
                     return Ok(Self {
                         name,
                         file: file.clone(),

@@ -16,7 +16,7 @@ mod nvrtc;
 mod queue;
 mod status;
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use cust::sys::{CUdevice, CUdevice_attribute, CUuuid};
 
@@ -38,7 +38,8 @@ impl CudaPlatform {
         };
         let cause = match started {
             Ok(()) if count > 0 => {
-                life::watch_exit();
+                static STARTED: Once = Once::new();
+                life::watch_exit(&STARTED);
                 return Ok(Self { count: count as u32 });
             }
             Ok(()) => "the driver shows none".to_owned(),
