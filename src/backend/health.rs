@@ -31,6 +31,11 @@ impl Health {
     }
 
     #[inline]
+    pub(crate) fn takes_work(&self) -> bool {
+        !self.is_released() && self.lost.get().is_none()
+    }
+
+    #[inline]
     pub(crate) fn is_released(&self) -> bool {
         self.released.load(SeqCst)
     }

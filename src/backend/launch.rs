@@ -105,10 +105,11 @@ impl Arguments {
 
 /// A kernel.
 pub(crate) trait Function: Any + Send + Sync {
-    fn limits(&self) -> &FunctionLimits;
+    fn limits(&self) -> FunctionLimits;
 }
 
 /// A kernel's own limits, which may be below the device's.
+#[derive(Clone, Copy)]
 pub(crate) struct FunctionLimits {
     pub(crate) max_threads: u32,
     pub(crate) max_shared_memory: u32,

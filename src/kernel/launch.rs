@@ -91,9 +91,10 @@ impl<'a> Launch<'a> {
 
     unsafe fn submit(&mut self) -> Result<()> {
         let (timeline, kernel) = (self.stream.timeline(), &**self.kernel);
-        timeline.device.health.check()?;
         timeline.device.admit(&kernel.device, false)?;
-        self.check()?;
+        if self.excesses().contains(&true) {
+            return Err(self.refusal());
+        }
         let Operands { arguments, accesses } = &mut self.operands;
         if self.grid.blocks.contains(&0) {
             return timeline.admit(accesses);
@@ -108,29 +109,44 @@ impl<'a> Launch<'a> {
         timeline.submit(Operation::named(kernel), accesses, launch).map(drop)
     }
 
+    /// Whether the grid, the block, the block's threads and its shared memory each exceed a limit.
     #[inline]
-    fn check(&self) -> Result<()> {
-        let (device, limits) = (&self.kernel.device.properties, self.kernel.function.limits());
+    fn excesses(&self) -> [bool; 4] {
+        let (device, limits) = (&self.kernel.device.properties, &self.kernel.limits);
+        let Grid { blocks, threads: threads @ [x, y, z], shared_memory } = self.grid;
+        let exceeds =
+            |[x, y, z]: [u32; 3], most: [u32; 3]| (x > most[0]) | (y > most[1]) | (z > most[2]);
+        [
+            exceeds(blocks, device.max_grid),
+            exceeds(threads, device.max_block),
+            // A block without threads wraps round to the largest count.
+            x.wrapping_mul(y).wrapping_mul(z).wrapping_sub(1) >= limits.max_threads,
+            shared_memory > limits.max_shared_memory,
+        ]
+    }
+
+    #[cold]
+    fn refusal(&self) -> Error {
+        let (device, limits) = (&self.kernel.device.properties, &self.kernel.limits);
         let Grid { blocks, threads, shared_memory } = self.grid;
-        let exceeds = |asked: [u32; 3], most: [u32; 3]| (0..3).any(|axis| asked[axis] > most[axis]);
-        let problem = if exceeds(blocks, device.max_grid) {
-            format!("a grid of {blocks:?} blocks exceeds the device's {:?}", device.max_grid)
-        } else if exceeds(threads, device.max_block) {
-            format!("a block of {threads:?} threads exceeds the device's {:?}", device.max_block)
-        } else if !(1..=limits.max_threads).contains(&threads.iter().product()) {
-            format!(
+        let problem = match self.excesses() {
+            [true, ..] => {
+                format!("a grid of {blocks:?} blocks exceeds the device's {:?}", device.max_grid)
+            }
+            [_, true, ..] => format!(
+                "a block of {threads:?} threads exceeds the device's {:?}",
+                device.max_block
+            ),
+            [.., true, _] => format!(
                 "a block of {threads:?} threads is not within 1 to {} threads",
                 limits.max_threads
-            )
-        } else if shared_memory > limits.max_shared_memory {
-            format!(
+            ),
+            _ => format!(
                 "{shared_memory} bytes of shared memory exceed the limit of {}",
                 limits.max_shared_memory
-            )
-        } else {
-            return Ok(());
+            ),
         };
-        Err(Error::invalid(format!("{}: {problem}", self.kernel)))
+        Error::invalid(format!("{}: {problem}", self.kernel))
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::backend::host::{HostCall, HostFunction};
-use crate::backend::{self, Function};
+use crate::backend::{self, Function, FunctionLimits};
 use crate::config::Backend;
 use crate::error::{Error, Result};
 use crate::memory::Memory;
@@ -90,6 +90,7 @@ pub struct Kernel(pub(super) Disposed<Arc<KernelCore>>);
 pub(super) struct KernelCore {
     name: String,
     pub(super) function: Box<dyn Function>,
+    pub(super) limits: FunctionLimits,
     pub(super) device: Arc<crate::device::OpenDevice>,
     _module: Option<Arc<Loaded>>,
 }
@@ -103,6 +104,7 @@ impl Kernel {
     ) -> Self {
         let core = KernelCore {
             name: name.to_owned(),
+            limits: function.limits(),
             function,
             device: memory.device.clone(),
             _module: module,

@@ -82,7 +82,8 @@ impl Memory {
         let bytes = tag.bytes as u64;
         let attempt = || {
             self.book(tag)?;
-            let name = format_args!("alloc of {}", ByteSize(bytes));
+            let size = ByteSize(bytes);
+            let name = format_args!("alloc of {size}");
             let done =
                 timeline.submit(Operation::named(&name), &mut [], |queue| queue.alloc(tag.bytes));
             done.map(|(count, address)| (address, timeline.point(count)))

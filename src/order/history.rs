@@ -124,7 +124,7 @@ impl History {
     }
 
     /// The count of this stream's last such access, if another one would change nothing but that.
-    #[inline]
+    #[inline(always)]
     pub(super) fn try_repeat(
         &self,
         timeline: &Timeline,

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use arrayvec::ArrayVec;
 use parking_lot::{MappedMutexGuard, MutexGuard};
 use smallvec::SmallVec;
 
@@ -55,7 +56,7 @@ impl<'a> Operation<'a> {
 }
 
 /// The most operands of an operation that can take the short way.
-const MAX_REPEATED: usize = 6;
+const MAX_REPEATED: usize = 16;
 
 type Locked<'a> = SmallVec<[(&'a History, bool, MutexGuard<'a, Uses>); 6]>;
 
@@ -69,8 +70,24 @@ struct Wait<'a> {
 impl Timeline {
     /// Queues `work` behind everything that conflicts with `accesses`, and gives the operation's
     /// count. Work that fails or panics still counts, as it may have queued something.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn submit<R>(
+        self: &Arc<Self>,
+        operation: Operation<'_>,
+        accesses: &mut [Access<'_>],
+        work: impl FnOnce(&dyn Queue) -> Result<R>,
+    ) -> Result<(u64, R)> {
+        let mut counts = ArrayVec::new();
+        if let Some(issue) = self.repeat(&operation, accesses, &mut counts) {
+            let _inside = Inside::begin();
+            return Ok((issue.issued, work(issue.open_queue())?));
+        }
+        drop(counts);
+        self.submit_in_full(operation, accesses, work)
+    }
+
+    #[inline(never)]
+    fn submit_in_full<R>(
         self: &Arc<Self>,
         operation: Operation<'_>,
         accesses: &mut [Access<'_>],
@@ -83,37 +100,36 @@ impl Timeline {
                 return Err(Error::capture("a wait cannot lead into or out of a capture"));
             }
         }
-        if let Some(capture) = self.capture() {
-            return capture.collect(accesses, |shadows| self.order(operation, shadows, work));
+        match self.capture() {
+            None => self.order(operation, accesses, work),
+            Some(capture) => {
+                capture.collect(accesses, |shadows| self.order(operation, shadows, work))
+            }
         }
-        let mut counts = [const { None }; MAX_REPEATED];
-        if let Some(issue) = self.repeat(&operation, accesses, &mut counts) {
-            let _inside = Inside::begin();
-            return Ok((issue.issued, work(issue.open_queue())?));
-        }
-        drop(counts);
-        self.order(operation, accesses, work)
     }
 
     /// The short way for most operations: if each operand was last used like this by this stream, only
     /// counts change. No history's lock is waited for, so their order does not matter. The driver's own
     /// code fills the instruction cache, which makes every instruction here count.
-    #[inline]
+    #[inline(always)]
     fn repeat<'a>(
         &'a self,
         operation: &Operation<'_>,
         accesses: &[Access<'a>],
-        counts: &mut [Option<MappedMutexGuard<'a, u64>>],
+        counts: &mut ArrayVec<MappedMutexGuard<'a, u64>, MAX_REPEATED>,
     ) -> Option<MutexGuard<'a, Issue>> {
         let is_plain = operation.after.is_none()
             && !operation.is_replay
             && operation.recording != Recording::Now;
-        if !is_plain || accesses.len() > counts.len() || log::max_level() == log::LevelFilter::Trace
-        {
+        let is_traced = log::max_level() == log::LevelFilter::Trace;
+        if !is_plain || is_traced || self.capture().is_some() || !self.device.health.takes_work() {
             return None;
         }
-        for (count, access) in counts.iter_mut().zip(accesses) {
-            count.get_or_insert(access.history.try_repeat(self, access.write)?);
+        for Access { history, write, .. } in accesses {
+            if !Arc::ptr_eq(&history.device, &self.device) {
+                return None;
+            }
+            counts.try_push(history.try_repeat(self, *write)?).ok()?;
         }
         let mut issue = self.issue.lock();
         if issue.queue.is_none() || (issue.owes_event && !self.has_passed(issue.issued)) {
@@ -121,7 +137,7 @@ impl Timeline {
         }
         issue.issued += 1;
         issue.owes_event = operation.recording == Recording::Soon;
-        counts[..accesses.len()].iter_mut().flatten().for_each(|count| **count = issue.issued);
+        counts.iter_mut().for_each(|count| **count = issue.issued);
         Some(issue)
     }
 
@@ -158,7 +174,6 @@ impl Timeline {
         Ok(())
     }
 
-    #[inline(never)]
     pub(super) fn order<R>(
         self: &Arc<Self>,
         operation: Operation<'_>,

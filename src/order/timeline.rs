@@ -142,10 +142,12 @@ impl Timeline {
     }
 
     /// The stream, and how many operations it has had.
+    #[inline]
     pub(crate) fn queue(&self) -> Result<(Arc<dyn Queue>, u64)> {
         self.share_queue(&self.issue.lock())
     }
 
+    #[inline]
     fn share_queue(&self, issue: &Issue) -> Result<(Arc<dyn Queue>, u64)> {
         Ok((issue.queue.clone().ok_or_else(|| self.closed_error())?, issue.issued))
     }
@@ -174,6 +176,7 @@ impl Timeline {
         Ok(is_idle)
     }
 
+    #[inline]
     fn advance(&self, count: u64) {
         let mut marks = self.marks.lock();
         self.completed.fetch_max(count, Release);

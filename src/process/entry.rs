@@ -41,7 +41,7 @@ pub(crate) fn named<R>(call: &'static str, body: impl FnOnce() -> Result<R>) -> 
     body().map_err(|error| error.at(call, place))
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn enter<R>(body: impl FnOnce() -> Result<R>) -> Result<R> {
     life::check()?;
     if INSIDE.get() {

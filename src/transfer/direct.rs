@@ -1,5 +1,6 @@
 //! Copies and fills of memory that devices reach by themselves.
 
+use std::fmt;
 use std::sync::Arc;
 
 use bytesize::ByteSize;
@@ -8,6 +9,17 @@ use crate::backend::{Copy2d, Pattern, Queue, Route};
 use crate::error::{Error, Result};
 use crate::memory::{Layout, Region};
 use crate::order::{Operation, Point, Recording, Role, Timeline};
+
+/// A copy's name in the log, which costs nothing until it is shown.
+struct CopyName<'a>(Region<'a>, Region<'a>);
+
+impl fmt::Display for CopyName<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [to, from] =
+            [self.0, self.1].map(|side| if side.block.is_pinned { "host" } else { "device" });
+        write!(f, "copy of {} from {from} to {to}", ByteSize(self.0.bytes as u64))
+    }
+}
 
 /// One copy as one operation. The caller has seen to it that the stream can reach both sides.
 #[inline]
@@ -18,9 +30,7 @@ pub(super) fn copy_once(
     recording: Recording,
 ) -> Result<u64> {
     assert_eq!(dst.bytes, src.bytes);
-    let side = |region: Region<'_>| if region.block.is_pinned { "host" } else { "device" };
-    let name =
-        format_args!("copy of {} from {} to {}", ByteSize(dst.bytes as u64), side(src), side(dst));
+    let name = CopyName(dst, src);
     let route = Route::new(dst.block.is_pinned, src.block.is_pinned);
     let accesses = &mut [dst.access(true).shared(true), src.access(false).shared(true)];
     let done = timeline.submit(Operation::named(&name).recorded(recording), accesses, |queue| {
@@ -132,7 +142,8 @@ pub(crate) fn copy_rows(
 
 /// Repeats `element` over `dst`, which holds a whole number of them.
 pub(crate) fn fill(timeline: &Arc<Timeline>, dst: Region<'_>, element: &[u8]) -> Result<()> {
-    let name = format_args!("fill of {}", ByteSize(dst.bytes as u64));
+    let size = ByteSize(dst.bytes as u64);
+    let name = format_args!("fill of {size}");
     let done = timeline.submit(Operation::named(&name), &mut [dst.access(true)], |queue| match dst
         .bytes
     {

@@ -93,7 +93,11 @@ mod x86 {
             }
         }
         // Such stores are not ordered with the ones that will announce them.
-        _mm_sfence();
+        #[allow(unused_unsafe)]
+        // SAFETY: every x86-64 processor has it. Older compilers ask for the block.
+        unsafe {
+            _mm_sfence()
+        };
     }
 }
 

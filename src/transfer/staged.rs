@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use bytesize::ByteSize;
+
 use super::direct::copy_once;
 use super::relay::{Host, Relay, UPLOAD_WINDOW, WINDOW};
 use crate::backend::{Address, Copy2d, Route};
@@ -72,7 +74,8 @@ pub(crate) fn upload_blocking(dst: Region<'_>, src: &[u8]) -> Result<()> {
         dst.block.history.pending(true).iter().try_for_each(Point::wait)?;
         let route = Route::new(dst.block.is_pinned, true);
         let copy = Copy2d::contiguous(dst.address, src.as_ptr() as Address, src.len(), route);
-        let name = format_args!("copy of {} bytes from host to device", src.len());
+        let size = ByteSize(src.len() as u64);
+        let name = format_args!("copy of {size} from host to device");
         // SAFETY: `dst` is declared, and `src` stays borrowed until the copy is done.
         let (count, ()) =
             timeline.submit(Operation::named(&name), &mut [dst.access(true)], |queue| unsafe {

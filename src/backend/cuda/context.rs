@@ -93,27 +93,32 @@ impl Context {
     }
 
     /// Makes the context current. On a thread that had none it stays so, which spares later calls.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter(&self) -> Result<Entered> {
         life::check()?;
         let mut current = ptr::null_mut();
-        // SAFETY: `current` is writable, and our context is retained.
-        unsafe {
-            self.check(cu!(cuCtxGetCurrent(&raw mut current)))?;
-            if self.is(current) {
-                return Ok(Entered(ptr::null_mut()));
-            }
-            self.check(cu!(cuCtxSetCurrent(self.raw.0)))?;
-        }
-        Ok(Entered(current))
+        // SAFETY: `current` is writable.
+        self.check(unsafe { cu!(cuCtxGetCurrent(&raw mut current)) })?;
+        if self.is(current) { Ok(Entered(ptr::null_mut())) } else { self.replace(current) }
+    }
+
+    #[cold]
+    fn replace(&self, current: CUcontext) -> Result<Entered> {
+        // SAFETY: our context is retained.
+        self.check(unsafe { cu!(cuCtxSetCurrent(self.raw.0)) }).map(|()| Entered(current))
     }
 
     #[inline]
     pub(super) fn check(&self, status: Status) -> Result<()> {
-        match status.code {
-            0 => Ok(()),
-            _ if status.is_sticky() => Err(self.health.lose(status.error().to_string())),
-            _ => Err(status.error()),
+        if status.code == 0 { Ok(()) } else { Err(self.fail(status)) }
+    }
+
+    #[cold]
+    fn fail(&self, status: Status) -> Error {
+        if status.is_sticky() {
+            self.health.lose(status.error().to_string())
+        } else {
+            status.error()
         }
     }
 

@@ -109,7 +109,7 @@ pub(super) struct CudaFunction {
 }
 
 impl Function for CudaFunction {
-    fn limits(&self) -> &FunctionLimits {
-        &self.limits
+    fn limits(&self) -> FunctionLimits {
+        self.limits
     }
 }

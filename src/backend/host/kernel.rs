@@ -38,10 +38,8 @@ impl HostFunction {
 }
 
 impl Function for HostFunction {
-    fn limits(&self) -> &FunctionLimits {
-        static LIMITS: FunctionLimits =
-            FunctionLimits { max_threads: MAX_THREADS, max_shared_memory: MAX_SHARED_MEMORY };
-        &LIMITS
+    fn limits(&self) -> FunctionLimits {
+        FunctionLimits { max_threads: MAX_THREADS, max_shared_memory: MAX_SHARED_MEMORY }
     }
 }
 
