@@ -17,7 +17,7 @@
 //! gpu.init_device()?;
 //! drop(gpu);
 //! assert_eq!(checker.live_objects(), []);
-//! # gpu_device_manager::Result::Ok(())
+//! # Ok::<(), gpu_device_manager::Error>(())
 //! ```
 
 use std::collections::BTreeMap;

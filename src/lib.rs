@@ -51,6 +51,10 @@ mod process;
 pub mod stream;
 mod transfer;
 
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+mod readme {}
+
 pub use bytemuck::Pod;
 
 pub use config::{Backend, Config};

@@ -62,7 +62,7 @@ impl Stream {
     /// stream.upload_into(&mut x, &[3.0])?;
     /// square.replay(&stream)?;
     /// assert_eq!(*stream.download(&y)?.wait()?, [9.0]);
-    /// # gpu_device_manager::Result::Ok(())
+    /// # Ok::<(), gpu_device_manager::Error>(())
     /// ```
     #[track_caller]
     pub fn capture<R>(&self, record: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {

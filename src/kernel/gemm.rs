@@ -57,7 +57,7 @@ element!(f16: F16, f32; bf16: Bf16, f32; f32: F32, f32; f64: F64, f64);
 /// let mut c = stream.alloc(4)?;
 /// kernel::sgemm(&stream, 1.0, a.matrix(2, 2)?.t(), a.matrix(2, 2)?, 0.0, c.matrix_mut(2, 2)?)?;
 /// assert_eq!(*stream.download(&c)?.wait()?, [10.0, 14.0, 14.0, 20.0]);
-/// # gpu_device_manager::Result::Ok(())
+/// # Ok::<(), gpu_device_manager::Error>(())
 /// ```
 #[inline]
 #[track_caller]
@@ -105,7 +105,7 @@ pub fn gemm<T: Element>(
 ///     .activation(Activation::Relu)
 ///     .run(&stream)?;
 /// assert_eq!(*stream.download(&y)?.wait()?, [3.5, 0.0]);
-/// # gpu_device_manager::Result::Ok(())
+/// # Ok::<(), gpu_device_manager::Error>(())
 /// ```
 #[must_use = "nothing is queued until `run`"]
 pub struct Gemm<'a, T: Element> {

@@ -47,7 +47,7 @@ impl Stream {
     /// // SAFETY: these are the kernel's arguments, and it stays below `n`.
     /// unsafe { stream.launch(&halve, Grid::linear(2)).write(&mut x).value(2u32).run() }?;
     /// assert_eq!(*stream.download(&x)?.wait()?, [1.0, 3.0]);
-    /// # gpu_device_manager::Result::Ok(())
+    /// # Ok::<(), gpu_device_manager::Error>(())
     /// ```
     #[inline]
     pub fn launch<'a>(&'a self, kernel: &'a Kernel, grid: Grid) -> Launch<'a> {

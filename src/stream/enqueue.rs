@@ -64,7 +64,7 @@ impl Stream {
     ///     })??;
     /// }
     /// assert_eq!(*stream.download(&y)?.wait()?, [1.0, 2.0]);
-    /// # gpu_device_manager::Result::Ok(())
+    /// # Ok::<(), gpu_device_manager::Error>(())
     /// ```
     pub fn enqueue(&self) -> Enqueue<'_> {
         Enqueue { stream: self, named: SmallVec::new(), libraries: SmallVec::new() }
