@@ -51,7 +51,12 @@ impl Handles {
     #[cold]
     fn create(&self, library: Library) -> Result<Box<dyn Handle>> {
         let device = &self.memory.device;
-        let handle = self.memory.with_recovery(|| device.driver.create_handle(library))?;
+        // cuDNN's manual asks that a process's first handle be made alone.
+        static CREATING: Mutex<()> = Mutex::new(());
+        let handle = self.memory.with_recovery(|| {
+            let _alone = CREATING.lock();
+            device.driver.create_handle(library)
+        })?;
         self.pool(library).lock().made += 1;
         log::debug!("device {}: made {library} handle {}", device.id(), self.counts(library).made);
         Ok(handle)

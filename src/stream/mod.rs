@@ -159,8 +159,9 @@ impl Stream {
     /// Runs `callback` on another thread once the work queued so far is done. Later work on this
     /// stream waits for it, and on a GPU so do the callbacks of other streams.
     ///
-    /// It cannot call the library, but may drop the library's objects. A panic is logged and goes no
-    /// further. If the device is lost first, it is dropped without being called.
+    /// It must not wait for the device or for another callback. It cannot call the library, but may
+    /// drop the library's objects. A panic is logged and goes no further. If the device is lost first,
+    /// it is dropped without being called.
     #[track_caller]
     pub fn callback(&self, callback: impl FnOnce() + Send + 'static) -> Result<()> {
         let callback = Contained::new(callback);
