@@ -13,7 +13,7 @@ use super::cache::Cache;
 use super::pool::Memory;
 use crate::backend::{Address, Touch};
 use crate::diagnostics::Tag;
-use crate::order::{Access, History, Point, Resource};
+use crate::order::{Access, History, Resource};
 
 /// Shared only between one buffer, or the chunks cut from it, and the graphs that touch it.
 pub(crate) struct Block {
@@ -73,7 +73,7 @@ impl Drop for Block {
                     self.history.pending(true),
                 );
             }
-            Origin::Owner(_) => self.history.pending(true).iter().for_each(Point::settle),
+            Origin::Owner(_) => self.history.settle(),
         }
     }
 }

@@ -13,7 +13,7 @@ use super::byte_len;
 use super::pool::Memory;
 use super::slice::DeviceSlice;
 use crate::error::Result;
-use crate::order::{History, Point};
+use crate::order::History;
 use crate::process::entry::api;
 
 /// Host memory that devices copy to and from at full speed, without the host's help. It comes from
@@ -100,7 +100,7 @@ impl<'a> HostAccess<'a> {
         let history = &region.block.history;
         history.begin_host_access();
         let access = Self(history);
-        history.pending(write).iter().try_for_each(Point::wait)?;
+        history.wait(write)?;
         Ok(access)
     }
 }

@@ -167,7 +167,7 @@ impl Memory {
         let is_home = !block.history.has_left_home() || block.history.come_home().is_empty();
         let is_freed = is_home && on(home).is_ok();
         if !is_freed && on(janitor).is_err() {
-            block.history.pending(true).iter().for_each(Point::settle);
+            block.history.settle();
             if let Err(error) = on(janitor) {
                 self.device.abandon("free a buffer", &error);
                 log::error!("a drop could not return {}: {error}", ByteSize(block.bytes as u64));

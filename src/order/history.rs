@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::timeline::{Point, Role, Timeline};
 use crate::device::OpenDevice;
 use crate::diagnostics::Tag;
+use crate::error::Result;
 
 /// For this many operations after a block has crossed streams, each is followed by an event. A
 /// pipeline's buffers keep renewing that; weights that crossed once stop paying for it.
@@ -161,6 +162,16 @@ impl History {
         let uses = self.uses.lock();
         let reads = if write { &uses.reads[..] } else { &[] };
         uses.write.iter().chain(reads).filter(|point| !point.has_passed()).cloned().collect()
+    }
+
+    /// Waits on the host until a reader, or a writer, would have nothing to wait for.
+    pub(crate) fn wait(&self, write: bool) -> Result<()> {
+        self.pending(write).iter().try_for_each(Point::wait)
+    }
+
+    /// Returns once no work touches the memory any more. See [`Point::settle`].
+    pub(crate) fn settle(&self) {
+        self.pending(true).iter().for_each(Point::settle);
     }
 
     /// The pending uses on streams other than the home one. If there is none, the memory counts as

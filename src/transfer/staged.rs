@@ -9,7 +9,7 @@ use super::relay::{Host, Relay, UPLOAD_WINDOW, WINDOW};
 use crate::backend::{Address, Copy2d, Route};
 use crate::error::Result;
 use crate::memory::{Block, Memory, Region};
-use crate::order::{Operation, Point, Recording, Timeline};
+use crate::order::{Operation, Recording, Timeline};
 use crate::process::Backoff;
 
 /// Up to this size the driver's own staging is as fast as ours, and a blocking upload is left to it.
@@ -71,7 +71,7 @@ pub(crate) fn upload_blocking(dst: Region<'_>, src: &[u8]) -> Result<()> {
             return upload(timeline, dst, src).and_then(|()| timeline.synchronize());
         }
         // The driver may block in this call, under our locks, so leave it nothing to wait for.
-        dst.block.history.pending(true).iter().try_for_each(Point::wait)?;
+        dst.block.history.wait(true)?;
         let route = Route::new(dst.block.is_pinned, true);
         let copy = Copy2d::contiguous(dst.address, src.as_ptr() as Address, src.len(), route);
         let size = ByteSize(src.len() as u64);
@@ -94,7 +94,7 @@ pub(crate) fn download_blocking(dst: &mut [u8], src: Region<'_>) -> Result<()> {
     let is_single = relay.chunks() == 1;
     if !is_single {
         // One thread waits for the producer, without slots, and not the whole crew.
-        src.block.history.pending(false).iter().try_for_each(Point::wait)?;
+        src.block.history.wait(false)?;
     }
     let lead = |timeline: &Arc<Timeline>| {
         let (mut fetched, mut opened, mut copied, mut backoff) = (0, 0, 0, Backoff::default());
