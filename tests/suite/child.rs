@@ -1,8 +1,9 @@
 //! Runs a part of a test in a process of its own, for what cannot be undone.
 
-use std::env;
 use std::process::{self, Command, Stdio};
-use std::thread;
+use std::{env, fs, thread};
+
+use tempfile::TempDir;
 
 const VARIABLE: &str = "SUITE_CHILD";
 
@@ -44,4 +45,14 @@ impl Child {
         );
         text
     }
+}
+
+/// A folder of empty files with these names, and an `LD_LIBRARY_PATH` that starts with it. The loader
+/// stops at a file that is no library, so a child cannot load them.
+pub fn hiding(libraries: &[&str]) -> (TempDir, String) {
+    let folder = tempfile::tempdir().unwrap();
+    libraries.iter().for_each(|name| fs::write(folder.path().join(name), "").unwrap());
+    let rest = env::var("LD_LIBRARY_PATH").unwrap_or_default();
+    let path = format!("{}:{rest}", folder.path().display());
+    (folder, path)
 }

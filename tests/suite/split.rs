@@ -4,7 +4,7 @@ use fastrand::Rng;
 use gpu_device_manager::kernel::{self, Activation, Gemm, Precision};
 use gpu_device_manager::{Config, DeviceBuffer, Stream};
 
-use crate::child::Child;
+use crate::child::{Child, hiding};
 use crate::common::*;
 use crate::reference::{Case, Place};
 
@@ -217,16 +217,13 @@ fn a_product_that_cannot_be_split_is_computed_in_full_and_the_log_says_why() {
         let by_default = rig.get(&operands.queue(&rig.stream, |x| x, None));
         assert_same(&by_default, &operands.product(&rig, Precision::Full));
     });
-    let folder = tempfile::tempdir().unwrap();
-    ["libnvrtc.so.12", "libnvrtc.so.13"]
-        .iter()
-        .for_each(|name| std::fs::write(folder.path().join(name), "").unwrap());
+    let (_folder, without_nvrtc) = hiding(&["libnvrtc.so.12", "libnvrtc.so.13"]);
     let path = std::env::var("LD_LIBRARY_PATH").unwrap_or_default();
     let can_split = can_split(&Rig::new());
     for (case, path, reason) in [
         ("small", path.clone(), "splitting would be slower"),
         ("memory", path.clone(), "for lack of scratch memory"),
-        ("library", format!("{}:{path}", folder.path().display()), "NVRTC could not be loaded"),
+        ("library", without_nvrtc, "NVRTC could not be loaded"),
     ] {
         let log = child.run(
             case,

@@ -9,7 +9,7 @@ use gpu_device_manager::kernel::Grid;
 use gpu_device_manager::stream::Library;
 use gpu_device_manager::{Config, DeviceBuffer, ErrorKind, GpuDeviceManager};
 
-use crate::child::Child;
+use crate::child::{Child, hiding};
 use crate::common::*;
 
 #[cfg(feature = "cuda")]
@@ -179,22 +179,14 @@ fn an_optional_library_or_symbol_is_missing() {
         }
         assert_works(&rig.stream);
     });
-    // The loader stops at a file that is no library, and takes one that lacks the symbols.
-    let folder = tempfile::tempdir().unwrap();
-    ["libcudnn.so.9", "libcudnn.so.8"]
-        .iter()
-        .for_each(|name| std::fs::write(folder.path().join(name), "").unwrap());
+    let (_folder, path) = hiding(&["libcudnn.so.9", "libcudnn.so.8"]);
+    // The loader takes a library that lacks the symbols.
     #[cfg(feature = "cuda")]
     {
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         let stand_in = maps.split_whitespace().find(|path| path.contains("/libc.so")).unwrap();
-        std::os::unix::fs::symlink(stand_in, folder.path().join("libcusparse.so.12")).unwrap();
+        std::os::unix::fs::symlink(stand_in, _folder.path().join("libcusparse.so.12")).unwrap();
     }
-    let path = format!(
-        "{}:{}",
-        folder.path().display(),
-        std::env::var("LD_LIBRARY_PATH").unwrap_or_default()
-    );
     child.run("", &[("LD_LIBRARY_PATH", &path)]);
 }
 
