@@ -1,7 +1,8 @@
 //! A stream's cache of blocks, by size class.
 //!
 //! A cached block splits the free space of the driver's pool, which then has to grow. So a miss first
-//! gives all but a few idle blocks back. A loop whose sizes repeat stops missing, and keeps them all.
+//! gives all but a few idle blocks back. A loop whose idle blocks fit in what is kept stops missing; a
+//! larger one may go on missing.
 
 use std::collections::VecDeque;
 use std::panic::Location;
