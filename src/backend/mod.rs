@@ -4,6 +4,7 @@
 //! queued nothing, unless it lost the device.
 #![allow(unsafe_code)]
 
+mod builtin;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod gemm;
@@ -18,6 +19,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use builtin::Builtin;
 pub use gemm::{Activation, ElementType};
 pub(crate) use gemm::{Bias, GemmCall, GemmShape, Operand, Scalars};
 pub(crate) use health::Health;
@@ -211,6 +213,8 @@ pub(crate) enum Route {
 }
 
 impl Route {
+    pub(crate) const ALL: [Self; 4] = [Self::Up, Self::Down, Self::OnDevices, Self::OnHost];
+
     #[inline]
     pub(crate) fn new(dst_is_host: bool, src_is_host: bool) -> Self {
         match (dst_is_host, src_is_host) {

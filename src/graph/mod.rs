@@ -94,18 +94,18 @@ impl Graph {
     #[track_caller]
     pub fn replay(&self, stream: &Stream) -> Result<()> {
         api("replay", || {
-            let (timeline, Captured { executable, resources, .. }) =
+            let (timeline, Captured { executable, resources, traffic, .. }) =
                 (stream.timeline(), &self.0.captured);
             timeline.refuse_capture("it cannot hold a replay")?;
             let own = Access::new::<GraphCore>(&self.0, true);
             let held = resources.iter().map(|(resource, write)| Access::erased(resource, *write));
             let mut accesses: Vec<_> = [own].into_iter().chain(held).collect();
-            let done =
-                timeline.submit(Operation::named(&"replay").replay(), &mut accesses, |queue| {
-                    // SAFETY: the graph keeps alive all that it touches, and all of that is declared.
-                    unsafe { executable.replay(queue) }
-                });
-            done.map(drop)
+            timeline.submit(Operation::named(&"replay").replay(), &mut accesses, |queue| {
+                // SAFETY: the graph keeps alive all that it touches, and all of that is declared.
+                unsafe { executable.replay(queue) }
+            })?;
+            traffic.iter().for_each(|&(route, bytes)| timeline.count_copy(route, bytes));
+            Ok(())
         })
     }
 }

@@ -3,15 +3,11 @@
 //! A pool grows only when all its handles are out, so a program with one thread has one. Handles
 //! belong to no thread or stream. A workspace is an ordinary allocation on the stream of each lease.
 
-mod builtin;
-
 use std::borrow::Borrow;
 use std::panic::Location;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-
-pub(crate) use builtin::Builtin;
 
 use crate::backend::{Handle, Library};
 use crate::error::Result;
@@ -20,6 +16,7 @@ use crate::order::Timeline;
 
 /// The size of one library's pool of handles.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct HandleCounts {
     /// The handles made so far. They last until the device is released.

@@ -10,9 +10,9 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::block::{Block, Origin};
+use super::pinner::{Pinner, Slab};
 use super::pool::Memory;
-use crate::backend::{ALIGNMENT, Address, Pinned};
-use crate::device::OpenDevice;
+use crate::backend::{ALIGNMENT, Address};
 use crate::error::Result;
 use crate::order::Point;
 use crate::process::Backoff;
@@ -31,7 +31,7 @@ pub(crate) enum Purpose {
 type Points = SmallVec<[Point; 2]>;
 
 pub(super) struct Arena {
-    device: Arc<OpenDevice>,
+    pinner: Arc<Pinner>,
     limit: usize,
     slab_bytes: usize,
     state: Mutex<State>,
@@ -39,7 +39,7 @@ pub(super) struct Arena {
 
 #[derive(Default)]
 struct State {
-    slabs: BTreeMap<Address, (Box<dyn Pinned>, usize)>,
+    slabs: BTreeMap<Address, Slab>,
     /// The bytes of the slabs, and of those being pinned.
     pinned: usize,
     free: BTreeMap<Address, usize>,
@@ -48,13 +48,9 @@ struct State {
 }
 
 impl Arena {
-    pub(super) fn new(device: Arc<OpenDevice>, limit: usize) -> Self {
+    pub(super) fn new(pinner: Arc<Pinner>, limit: usize) -> Self {
         let slab_bytes = SLAB_BYTES.min(1 << limit.ilog2());
-        Self { device, limit, slab_bytes, state: Mutex::default() }
-    }
-
-    pub(super) fn pinned(&self) -> usize {
-        self.state.lock().pinned
+        Self { pinner, limit, slab_bytes, state: Mutex::default() }
     }
 
     /// A free range, from a new slab if need be. `None` if the limit allows none, or if the caller
@@ -74,13 +70,13 @@ impl Arena {
             return Ok(None);
         }
         state.pinned += size;
-        let slab = MutexGuard::unlocked(&mut state, || self.device.driver.alloc_pinned(size));
+        let slab = MutexGuard::unlocked(&mut state, || self.pinner.pin(size));
         let slab = slab.inspect_err(|_| state.pinned -= size)?;
         let address = slab.address();
-        state.slabs.insert(address, (slab, size));
+        state.slabs.insert(address, slab);
         state.join(address + bytes, size - bytes);
         drop(state);
-        log::debug!("device {}: pinned {} more", self.device.id(), ByteSize(size as u64));
+        log::debug!("device {}: pinned {} more", self.pinner.device.id(), ByteSize(size as u64));
         Ok(Some(address))
     }
 
@@ -101,11 +97,11 @@ impl Arena {
         let state = &mut *guard;
         let (idle, used): (BTreeMap<_, _>, _) = std::mem::take(&mut state.slabs)
             .into_iter()
-            .partition(|(address, (_, size))| state.free.get(address) == Some(size));
+            .partition(|(address, slab)| state.free.get(address) == Some(&slab.bytes));
         state.slabs = used;
-        for (address, (_, size)) in &idle {
+        for (address, slab) in &idle {
             state.free.remove(address);
-            state.pinned -= size;
+            state.pinned -= slab.bytes;
         }
         drop(guard);
         Ok(())

@@ -64,7 +64,7 @@ impl Resource for Block {
 impl Drop for Block {
     fn drop(&mut self) {
         match &self.origin {
-            Origin::Pool(cache) => self.memory.free(self, &cache.timeline),
+            Origin::Pool(cache) => cache.free(self),
             Origin::Chunk(parent) => parent.history.merge(&self.history),
             Origin::Arena(purpose) => {
                 self.memory.arena(*purpose).give_back(

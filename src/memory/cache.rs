@@ -8,11 +8,12 @@ use std::collections::VecDeque;
 use std::panic::Location;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::block::{Block, Origin, OwnedBlock};
+use super::peak::Part;
 use super::pool::Memory;
 use crate::backend::Pattern;
 use crate::diagnostics::Tag;
@@ -42,10 +43,11 @@ pub(crate) struct Cache {
     state: Mutex<State>,
 }
 
-#[derive(Default)]
 struct State {
     classes: FxHashMap<usize, Class>,
-    cached: u64,
+    /// The bytes of this cache's blocks that have an owner, and of those that lie here.
+    in_use: Part,
+    cached: Part,
     /// Counts the blocks that have come back.
     clock: u64,
     is_closed: bool,
@@ -61,7 +63,14 @@ struct Class {
 
 impl Cache {
     pub(crate) fn new(memory: Arc<Memory>, timeline: Arc<Timeline>) -> Arc<Self> {
-        let cache = Arc::new(Self { memory, timeline, state: Mutex::default() });
+        let state = Mutex::new(State {
+            classes: FxHashMap::default(),
+            in_use: memory.peak_in_use.part(),
+            cached: memory.peak_cached.part(),
+            clock: 0,
+            is_closed: false,
+        });
+        let cache = Arc::new(Self { memory, timeline, state });
         cache.memory.register(&cache);
         cache
     }
@@ -92,17 +101,16 @@ impl Cache {
         let device = &self.memory.device;
         device.health.check()?;
         let bytes = size_class(bytes);
-        let found = self.state.lock().take(bytes, |class| class.home.pop());
-        let block = match found {
-            Some(block) => block,
-            None => match self.take_away(bytes)? {
-                Some(block) => block,
-                None => return self.miss(bytes, place),
-            },
+        let mut state = self.state.lock();
+        let (block, is_reused) = match state.take(bytes, |class| class.home.pop()) {
+            Some(block) => (block, true),
+            None => MutexGuard::unlocked(&mut state, || self.find_elsewhere(bytes, place))?,
         };
+        state.in_use.add(bytes as u64);
+        drop(state);
         block.history.tag.iter().for_each(|tag| tag.reuse(place));
         let block = OwnedBlock::new(block);
-        if let Some(poison) = device.poison() {
+        if let Some(poison) = device.poison().filter(|_| is_reused) {
             self.poison(&block, poison)?;
         }
         Ok(block)
@@ -118,6 +126,19 @@ impl Cache {
         done.map(drop)
     }
 
+    /// A block from other streams or from the driver, and whether it is one that was used before.
+    #[cold]
+    fn find_elsewhere(
+        self: &Arc<Self>,
+        bytes: usize,
+        place: &'static Location<'static>,
+    ) -> Result<(Arc<Block>, bool)> {
+        match self.take_away(bytes)? {
+            Some(block) => Ok((block, true)),
+            None => Ok((self.miss(bytes, place)?, false)),
+        }
+    }
+
     /// The oldest block that other streams have used, if they are done or the producer is far ahead.
     fn take_away(&self, bytes: usize) -> Result<Option<Arc<Block>>> {
         let mut count = 0;
@@ -131,7 +152,7 @@ impl Cache {
             is_done = is_done && point.is_done()?;
         }
         if !is_done && count < MAX_AWAY {
-            self.put(block, |class, block| class.away.push_front(block));
+            self.put(self.state.lock(), block, |class, block| class.away.push_front(block));
             return Ok(None);
         }
         self.timeline.sequence(Operation::named(&"reuse"), &mut [Access::new(&block, true)])?;
@@ -139,68 +160,76 @@ impl Cache {
         Ok(Some(block))
     }
 
-    #[cold]
     fn miss(
         self: &Arc<Self>,
         bytes: usize,
         place: &'static Location<'static>,
-    ) -> Result<OwnedBlock> {
+    ) -> Result<Arc<Block>> {
         let evicted = self.state.lock().make_room(bytes);
         drop(evicted);
         let tag = Arc::new(Tag::new(bytes, place));
         let (address, allocated) = self.memory.alloc(&self.timeline, &tag)?;
         let history = History::allocated(allocated, tag);
         let (memory, origin) = (self.memory.clone(), Origin::Pool(self.clone()));
-        Ok(OwnedBlock::new(Arc::new(Block {
-            history,
-            memory,
-            address,
-            bytes,
-            is_pinned: false,
-            origin,
-        })))
+        Ok(Arc::new(Block { history, memory, address, bytes, is_pinned: false, origin }))
     }
 
     /// Takes back a block that has no other owner.
     #[inline]
     pub(super) fn recycle(&self, block: Arc<Block>) {
         block.history.tag.iter().for_each(|tag| tag.retire());
-        if block.history.has_left_home() {
+        let is_away = block.history.has_left_home() && {
             let away = block.history.come_home();
             // A failure here shows again when the block is reused or freed.
             away.iter().for_each(|point| _ = point.pin_down());
-            if !away.is_empty() {
-                return self.put(block, |class, block| class.away.push_back(block));
-            }
-        }
-        self.put(block, |class, block| class.home.push(block));
+            !away.is_empty()
+        };
+        let mut state = self.state.lock();
+        state.in_use.subtract(block.bytes as u64);
+        self.put(state, block, |class, block| match is_away {
+            true => class.away.push_back(block),
+            false => class.home.push(block),
+        });
     }
 
     #[inline]
-    fn put(&self, block: Arc<Block>, store: impl FnOnce(&mut Class, Arc<Block>)) {
+    fn put(
+        &self,
+        mut guard: MutexGuard<'_, State>,
+        block: Arc<Block>,
+        store: impl FnOnce(&mut Class, Arc<Block>),
+    ) {
         let most = self.memory.device.properties.total_memory / CACHED_SHARE;
-        let mut guard = self.state.lock();
         let state = &mut *guard;
-        if state.is_closed || state.cached + block.bytes as u64 > most {
+        if state.is_closed || state.cached.get() + block.bytes as u64 > most {
             drop(guard);
             return drop(block);
         }
-        state.cached += block.bytes as u64;
+        state.cached.add(block.bytes as u64);
         state.clock += 1;
         let class = state.classes.entry(block.bytes).or_default();
         class.last_used = state.clock;
         store(class, block);
     }
 
+    /// Gives one of this cache's blocks to the driver. One that a graph or chunks held last has not
+    /// come back here first.
+    pub(super) fn free(&self, block: &Block) {
+        if block.history.tag.as_ref().is_some_and(|tag| tag.place().is_some()) {
+            self.state.lock().in_use.subtract(block.bytes as u64);
+        }
+        self.memory.free(block, &self.timeline);
+    }
+
     pub(super) fn cached(&self) -> u64 {
-        self.state.lock().cached
+        self.state.lock().cached.get()
     }
 
     /// Gives every cached block to the driver, and tells how many bytes that was.
     pub(super) fn empty(&self) -> u64 {
         let mut state = self.state.lock();
-        let (classes, bytes) =
-            (std::mem::take(&mut state.classes), std::mem::take(&mut state.cached));
+        let (classes, bytes) = (std::mem::take(&mut state.classes), state.cached.get());
+        state.cached.subtract(bytes);
         drop(state);
         drop(classes);
         bytes
@@ -222,7 +251,7 @@ impl State {
         pick: impl FnOnce(&mut Class) -> Option<Arc<Block>>,
     ) -> Option<Arc<Block>> {
         let block = pick(self.classes.get_mut(&bytes)?)?;
-        self.cached -= bytes as u64;
+        self.cached.subtract(bytes as u64);
         Some(block)
     }
 
@@ -230,7 +259,7 @@ impl State {
     fn make_room(&mut self, bytes: usize) -> SmallVec<[Arc<Block>; 8]> {
         let kept = if bytes <= SMALL_BYTES { 2 * KEPT_BYTES } else { KEPT_BYTES };
         let mut evicted = SmallVec::new();
-        while self.cached > kept {
+        while self.cached.get() > kept {
             // Large blocks free the most for a call of the driver; old ones are least likely missed.
             let mut worst = (0, 0);
             self.classes.retain(|&size, class| {
@@ -244,10 +273,10 @@ impl State {
                 is_used
             });
             let Some(class) = self.classes.get_mut(&worst.1) else { break };
-            while self.cached > kept
+            while self.cached.get() > kept
                 && let Some(block) = class.home.pop().or_else(|| class.away.pop_front())
             {
-                self.cached -= block.bytes as u64;
+                self.cached.subtract(block.bytes as u64);
                 evicted.push(block);
             }
         }

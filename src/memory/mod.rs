@@ -10,7 +10,9 @@ mod block;
 mod buffer;
 mod cache;
 mod matrix;
+mod peak;
 mod pinned;
+mod pinner;
 mod pool;
 mod slice;
 

@@ -35,7 +35,7 @@ impl<T: Pod> PinnedBuffer<T> {
         let block = match memory.lend_pinned(bytes, Some(place))? {
             Some(block) => block,
             None => {
-                let pinned = memory.device.driver.alloc_pinned(bytes.max(1))?;
+                let pinned = memory.pinner.pin(bytes.max(1))?;
                 let range = (pinned.address(), bytes);
                 Block::outside_pool(
                     memory,

@@ -11,6 +11,8 @@ use rustc_hash::FxHashMap;
 use super::arena::{Arena, Purpose};
 use super::block::Block;
 use super::cache::Cache;
+use super::peak::Peak;
+use super::pinner::Pinner;
 use crate::backend::Address;
 use crate::device::OpenDevice;
 use crate::diagnostics::Tag;
@@ -22,6 +24,9 @@ pub(crate) struct Memory {
     pub(crate) device: Arc<OpenDevice>,
     pub(crate) timelines: Timelines,
     pub(crate) limit: u64,
+    pub(super) peak_in_use: Arc<Peak>,
+    pub(super) peak_cached: Arc<Peak>,
+    pub(super) pinner: Arc<Pinner>,
     staging: Arena,
     lent: Arena,
     ledger: Mutex<Ledger>,
@@ -41,12 +46,15 @@ struct Ledger {
 impl Memory {
     pub(crate) fn new(device: Arc<OpenDevice>) -> Result<Arc<Self>> {
         let total = device.properties.total_memory;
-        let half = device.settings.pinned_limit / 2;
+        let (pinner, half) = (Pinner::new(device.clone()), device.settings.pinned_limit / 2);
         Ok(Arc::new(Self {
             timelines: Timelines::new(device.clone())?,
             limit: device.settings.memory_limit.map_or(total, |limit| limit.min(total)),
-            staging: Arena::new(device.clone(), half),
-            lent: Arena::new(device.clone(), half),
+            peak_in_use: Arc::default(),
+            peak_cached: Arc::default(),
+            staging: Arena::new(pinner.clone(), half),
+            lent: Arena::new(pinner.clone(), half),
+            pinner,
             ledger: Mutex::default(),
             caches: Mutex::default(),
             peers: Mutex::default(),
@@ -202,8 +210,14 @@ impl Memory {
         (self.ledger.lock().held.saturating_sub(cached), cached)
     }
 
-    pub(crate) fn pinned(&self) -> u64 {
-        (self.staging.pinned() + self.lent.pinned()) as u64
+    /// The most that each of those has been.
+    pub(crate) fn peaks(&self) -> (u64, u64) {
+        (self.peak_in_use.get(), self.peak_cached.get())
+    }
+
+    /// The bytes that are pinned, and the most that were.
+    pub(crate) fn pinned(&self) -> (u64, u64) {
+        self.pinner.totals()
     }
 
     /// The largest live buffers, as the end of a sentence. Empty if there is none.

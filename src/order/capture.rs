@@ -13,12 +13,14 @@ use smallvec::SmallVec;
 use super::history::{Access, History, Resource};
 use super::submit::Operation;
 use super::timeline::{Point, Role, Timeline};
-use crate::backend::Executable;
+use super::traffic::Traffic;
+use crate::backend::{Executable, Route};
 use crate::error::{Error, ErrorKind, Result};
 
 pub(crate) struct Capture {
     /// `None` once the capture has ended.
     state: Mutex<Option<State>>,
+    pub(super) traffic: Traffic,
 }
 
 #[derive(Default)]
@@ -46,6 +48,8 @@ pub(crate) struct Captured {
     pub(crate) executable: Box<dyn Executable>,
     /// Each resource, and whether it is written.
     pub(crate) resources: Vec<(Arc<dyn Resource>, bool)>,
+    /// The bytes that its copies move.
+    pub(crate) traffic: Vec<(Route, u64)>,
     _kept: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
@@ -73,7 +77,8 @@ impl State {
 impl Capture {
     /// Starts a capture on a new stream of `parent`'s device, and gives that stream.
     pub(crate) fn begin(parent: &Timeline) -> Result<(Arc<Self>, Arc<Timeline>)> {
-        let capture = Arc::new(Self { state: Mutex::new(Some(State::default())) });
+        let state = Mutex::new(Some(State::default()));
+        let capture = Arc::new(Self { state, traffic: Traffic::default() });
         let origin = capture.new_branch(parent)?;
         origin.queue()?.0.begin_capture()?;
         capture.with(|state| state.branches.push((origin.clone(), 0)))?;
@@ -182,6 +187,11 @@ impl Capture {
         used.sort_unstable_by_key(|used| used.rank);
         first_failure.map_or(Ok(()), Err)?;
         let resources = used.into_iter().map(|used| (used.resource, used.write)).collect();
-        Ok(Captured { executable: executable?, resources, _kept: kept })
+        Ok(Captured {
+            executable: executable?,
+            resources,
+            traffic: self.traffic.totals(),
+            _kept: kept,
+        })
     }
 }

@@ -23,6 +23,7 @@ mod history;
 mod registry;
 mod submit;
 mod timeline;
+mod traffic;
 mod watch;
 
 pub(crate) use capture::{Capture, Captured};

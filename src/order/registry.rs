@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
 use super::timeline::{Commons, Point, Role, Timeline};
+use super::traffic::Traffic;
 use crate::backend::Queue;
 use crate::device::OpenDevice;
 use crate::error::Result;
@@ -30,7 +31,7 @@ struct State {
 
 impl Timelines {
     pub(crate) fn new(device: Arc<OpenDevice>) -> Result<Self> {
-        let commons = Arc::new(Commons { events: Arc::default(), waits: AtomicU64::new(0) });
+        let commons = Arc::<Commons>::default();
         let queue = device.driver.create_queue(0)?;
         let janitor = Timeline::new(device.clone(), commons.clone(), queue, Role::Private);
         Ok(Self { device, commons, janitor, state: Mutex::default() })
@@ -127,6 +128,10 @@ impl Timelines {
 
     pub(crate) fn event_count(&self) -> usize {
         self.commons.events.count()
+    }
+
+    pub(crate) fn traffic(&self) -> &Traffic {
+        &self.commons.traffic
     }
 
     pub(crate) fn wait_count(&self) -> u64 {

@@ -11,7 +11,8 @@ use parking_lot::Mutex;
 
 use super::capture::Capture;
 use super::event::{EventPool, PooledEvent};
-use crate::backend::Queue;
+use super::traffic::Traffic;
+use crate::backend::{Queue, Route};
 use crate::device::OpenDevice;
 use crate::diagnostics::Label;
 use crate::error::{Error, Result};
@@ -32,9 +33,11 @@ pub(crate) enum Role {
 }
 
 /// What the timelines of one device share.
+#[derive(Default)]
 pub(super) struct Commons {
     pub(super) events: Arc<EventPool>,
     pub(super) waits: AtomicU64,
+    pub(super) traffic: Traffic,
 }
 
 /// Aligned so that two streams never share a cache line.
@@ -110,6 +113,12 @@ impl Timeline {
             Role::Capturing(capture) => Some(capture),
             _ => None,
         }
+    }
+
+    /// Counts a copy that was queued, or keeps one that was captured for each replay to count.
+    #[inline]
+    pub(crate) fn count_copy(&self, route: Route, bytes: u64) {
+        self.capture().map_or(&self.commons.traffic, |capture| &capture.traffic).add(route, bytes);
     }
 
     /// Fails with `reason` on a capturing stream.

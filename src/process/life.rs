@@ -40,12 +40,17 @@ pub(crate) fn watch_fork() {
 }
 
 /// Stops all calls once the process exits. Exit handlers run last in, first out, so call this after
-/// each library has started and registered its own, with a `Once` for that library.
+/// each `stage` in which a library may have registered its own. A stage counts once.
 #[cfg(feature = "cuda")]
-pub(crate) fn watch_exit(once: &std::sync::Once) {
+pub(crate) fn watch_exit(stage: &str) {
     extern "C" fn at_exit() {
         STATE.store(EXITING, Relaxed);
     }
-    // SAFETY: the handler only stores to an atomic.
-    once.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+    static STAGES: parking_lot::Mutex<Vec<String>> = parking_lot::Mutex::new(Vec::new());
+    let mut stages = STAGES.lock();
+    if !stages.iter().any(|known| known == stage) {
+        stages.push(stage.to_owned());
+        // SAFETY: the handler only stores to an atomic.
+        unsafe { libc::atexit(at_exit) };
+    }
 }

@@ -9,11 +9,11 @@ use bytesize::ByteSize;
 use parking_lot::Mutex;
 
 use super::Stream;
-use crate::backend::{Library, Properties};
+use crate::backend::{Builtin, Library, Properties};
 use crate::config::Backend;
 use crate::device::OpenDevice;
 use crate::error::{Error, ErrorKind, Result};
-use crate::handles::{Builtin, Handles};
+use crate::handles::Handles;
 use crate::memory::{Memory, PinnedBuffer};
 use crate::process::entry::{Disposed, api};
 

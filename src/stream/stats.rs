@@ -1,37 +1,78 @@
-//! What a device holds.
+//! What a device holds, and what it has done.
+
+use std::fmt;
+
+use bytesize::ByteSize;
 
 use super::Device;
-use crate::backend::Library;
+use crate::backend::{Library, Route};
 use crate::error::Result;
 use crate::handles::HandleCounts;
 use crate::process::entry::api;
 
-/// What a device holds at one moment. Sizes are in bytes, with each buffer rounded up to its size
-/// class: by at most 512 bytes or 1/128.
+/// What a device holds at one moment, with peaks and totals since it was opened. It prints as a
+/// table, and with the cargo feature `serde` it serializes under these names.
+///
+/// Sizes are in bytes, with each buffer rounded up to its size class: by at most 512 bytes or 1/128.
+///
+/// ```
+/// # use gpu_device_manager::{Config, GpuDeviceManager};
+/// # let gpu = GpuDeviceManager::new(Config::default());
+/// let device = gpu.device(0)?;
+/// drop(device.default_stream()?.upload(&[0u8; 4096])?);
+/// let stats = device.stats()?;
+/// assert_eq!((stats.in_use, stats.peak_in_use, stats.uploaded), (0, 4096, 4096));
+/// println!("{stats}");
+/// # Ok::<(), gpu_device_manager::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Stats {
+    /// The device's id.
+    pub device: u32,
     /// The memory of live buffers, graphs and leased workspaces.
     pub in_use: u64,
+    /// The most that `in_use` has been.
+    pub peak_in_use: u64,
     /// The memory that streams keep for reuse.
     pub cached: u64,
+    /// The most that `cached` has been.
+    pub peak_cached: u64,
     /// The size of the driver's pool, which holds both.
     pub reserved: u64,
     /// The most that `reserved` has been.
     pub peak_reserved: u64,
+    /// The pinned host memory: the pool, and buffers beyond its limit.
+    pub pinned: u64,
+    /// The most that `pinned` has been.
+    pub peak_pinned: u64,
     /// The device's free memory, outside the pool.
     pub free: u64,
     /// The most that `in_use` and `cached` may come to.
     pub limit: u64,
-    /// The pooled pinned memory.
-    pub pinned: u64,
+    /// The bytes of the copies from the host that were queued on the device's streams. A graph's
+    /// copies count at each replay.
+    pub uploaded: u64,
+    /// Likewise, to the host.
+    pub downloaded: u64,
+    /// Likewise, within device memory or within pinned memory.
+    pub copied: u64,
     /// The streams that are open, with the default one.
     pub streams: usize,
     /// The events that ordering holds.
     pub events: usize,
-    /// The waits between streams inserted so far.
+    /// The waits between streams that were inserted.
     pub waits: u64,
+    #[cfg_attr(feature = "serde", serde(serialize_with = "by_library"))]
     handles: [HandleCounts; Library::ALL.len()],
+}
+
+#[cfg(feature = "serde")]
+fn by_library<S: serde::Serializer>(counts: &[HandleCounts], to: S) -> Result<S::Ok, S::Error> {
+    to.collect_map(
+        Library::ALL.iter().map(|library| library.to_string().to_lowercase()).zip(counts),
+    )
 }
 
 impl Stats {
@@ -41,23 +82,63 @@ impl Stats {
     }
 }
 
+impl fmt::Display for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let size = |bytes| ByteSize(bytes).to_string();
+        let mut rows = vec![[format!("device {}", self.device), "now".into(), "peak".into()]];
+        let mut row = |name: &str, now, peak| rows.push([format!("  {name}"), now, peak]);
+        row("in use", size(self.in_use), size(self.peak_in_use));
+        row("cached", size(self.cached), size(self.peak_cached));
+        row("reserved", size(self.reserved), size(self.peak_reserved));
+        row("pinned", size(self.pinned), size(self.peak_pinned));
+        for (library, counts) in Library::ALL.iter().zip(self.handles) {
+            row(&format!("{library} handles"), counts.in_use.to_string(), counts.made.to_string());
+        }
+        for (name, now) in [
+            ("free", size(self.free)),
+            ("limit", size(self.limit)),
+            ("uploaded", size(self.uploaded)),
+            ("downloaded", size(self.downloaded)),
+            ("copied", size(self.copied)),
+            ("streams", self.streams.to_string()),
+            ("events", self.events.to_string()),
+            ("waits inserted", self.waits.to_string()),
+        ] {
+            row(name, now, String::new());
+        }
+        let line = |[name, now, peak]: &[String; 3]| {
+            format!("{name:18} {now:>11} {peak:>11}").trim_end().to_owned()
+        };
+        f.write_str(&rows.iter().map(line).collect::<Vec<_>>().join("\n"))
+    }
+}
+
 impl Device {
-    /// What the device holds now.
+    /// What the device holds now, and what it has done.
     #[track_caller]
     pub fn stats(&self) -> Result<Stats> {
         api("stats", || {
             let core = self.core();
             core.open.health.check()?;
-            let (info, (in_use, cached)) = (core.open.driver.memory_info()?, core.memory.usage());
-            let timelines = &core.memory.timelines;
+            let (memory, timelines) = (&core.memory, &core.memory.timelines);
+            let (info, (in_use, cached)) = (core.open.driver.memory_info()?, memory.usage());
+            let ((peak_in_use, peak_cached), traffic) = (memory.peaks(), timelines.traffic());
+            let (pinned, peak_pinned) = memory.pinned();
             Ok(Stats {
+                device: self.id(),
                 in_use,
+                peak_in_use: peak_in_use.max(in_use),
                 cached,
+                peak_cached: peak_cached.max(cached),
                 reserved: info.reserved,
                 peak_reserved: info.peak_reserved,
+                pinned,
+                peak_pinned,
                 free: info.free,
-                limit: core.memory.limit,
-                pinned: core.memory.pinned(),
+                limit: memory.limit,
+                uploaded: traffic.get(Route::Up),
+                downloaded: traffic.get(Route::Down),
+                copied: traffic.get(Route::OnDevices) + traffic.get(Route::OnHost),
                 streams: timelines.stream_count(),
                 events: timelines.event_count(),
                 waits: timelines.wait_count(),

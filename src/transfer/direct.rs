@@ -42,7 +42,7 @@ pub(super) fn copy_once(
             },
         }
     });
-    done.map(|(count, ())| count)
+    done.map(|(count, ())| count).inspect(|_| timeline.count_copy(route, dst.bytes as u64))
 }
 
 /// Copies on the stream's device, or between it and another one.
@@ -137,7 +137,8 @@ pub(crate) fn copy_rows(
                 }
             })
         });
-    done.map(drop)
+    let bytes = if is_empty { 0 } else { to.batch * to.rows * to.columns * size };
+    done.map(|_| timeline.count_copy(route, bytes as u64))
 }
 
 /// Repeats `element` over `dst`, which holds a whole number of them.

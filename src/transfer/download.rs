@@ -104,19 +104,14 @@ fn into_heap(
     let heap = Arc::new(HeapBytes::new(src.bytes, ALIGNMENT)?);
     let step = memory.slot_bytes().min(src.bytes).max(1);
     let slot = memory.slot(step)?;
-    let staged = slot.address;
+    let (staged, route) = (slot.address, Route::new(true, src.block.is_pinned));
     let name = format_args!("copy of {size} from device to heap");
     let accesses = &mut [slot.region(step).access(true), src.access(false)];
     let (count, ()) =
         timeline.submit(Operation::named(&name).recorded(Recording::Now), accesses, |queue| {
             (0..src.bytes).step_by(step).try_for_each(|offset| {
                 let (heap, bytes) = (heap.clone(), step.min(src.bytes - offset));
-                let copy = Copy2d::contiguous(
-                    staged,
-                    src.address + offset,
-                    bytes,
-                    Route::new(true, src.block.is_pinned),
-                );
+                let copy = Copy2d::contiguous(staged, src.address + offset, bytes, route);
                 // SAFETY: both ranges are in bounds and declared.
                 unsafe { queue.copy(copy) }?;
                 // SAFETY: this runs as a part of the operation, so the slot is ours. The closure keeps
@@ -130,6 +125,7 @@ fn into_heap(
                 }))
             })
         })?;
+    timeline.count_copy(route, src.bytes as u64);
     Ok((Storage::Heap(heap), count))
 }
 

@@ -81,6 +81,7 @@ pub(crate) fn upload_blocking(dst: Region<'_>, src: &[u8]) -> Result<()> {
             timeline.submit(Operation::named(&name), &mut [dst.access(true)], |queue| unsafe {
                 queue.copy(copy)
             })?;
+        timeline.count_copy(route, src.len() as u64);
         timeline.synchronize().inspect_err(|_| timeline.point(count).settle())
     })
 }

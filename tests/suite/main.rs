@@ -22,4 +22,5 @@ mod ordering;
 mod reference;
 mod settings;
 mod split;
+mod stats;
 mod streams;

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use cust::sys::{self, CUdevice, CUdevice_attribute, CUmemPool_attribute};
 
@@ -160,8 +160,7 @@ impl Driver for CudaDriver {
             Library::Cublas => Box::new(Blas::create(&self.context, &self.epilogues)?),
             _ => Box::new(PlainHandle::create(&self.context, library)?),
         };
-        static STARTED: [Once; Library::ALL.len()] = [const { Once::new() }; Library::ALL.len()];
-        life::watch_exit(&STARTED[library as usize]);
+        life::watch_exit(&format!("a {library} handle"));
         Ok(handle)
     }
 

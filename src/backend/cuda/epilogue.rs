@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::context::Context;
 use super::module::CudaModule;
 use super::nvrtc;
-use crate::backend::{Arguments, ElementType, Function, GemmCall, Grid, Module, Queue};
+use crate::backend::{Arguments, Builtin, ElementType, GemmCall, Grid, Queue};
 use crate::error::Result;
 
 /// A device's kernels, each compiled on first need.
@@ -17,10 +17,7 @@ pub(super) struct Epilogues {
     compiled: Mutex<FxHashMap<ElementType, Arc<Epilogue>>>,
 }
 
-pub(super) struct Epilogue {
-    function: Box<dyn Function>,
-    _module: CudaModule,
-}
+pub(super) struct Epilogue(Builtin);
 
 impl Epilogues {
     pub(super) fn new(context: Arc<Context>) -> Self {
@@ -39,8 +36,7 @@ impl Epilogues {
         let image = nvrtc::compile(self.context.device, include_str!("epilogue.cu"), &[&define])?;
         // SAFETY: the image is the compiler's output.
         let module = unsafe { CudaModule::load(&self.context, &image) }?;
-        let epilogue =
-            Arc::new(Epilogue { function: module.function("epilogue")?, _module: module });
+        let epilogue = Arc::new(Epilogue(Builtin::new(Box::new(module), &["epilogue"])?));
         Ok(compiled.entry(element).or_insert(epilogue).clone())
     }
 }
@@ -59,6 +55,6 @@ impl Epilogue {
         shape.epilogue_codes().iter().for_each(|value| arguments.push_value(&value.to_ne_bytes()));
         let grid = Grid::linear((shape.batch * shape.m * shape.n).min(1 << 22));
         // SAFETY: these are the kernel's arguments, and it touches only the result and the bias.
-        unsafe { queue.launch(&*self.function, &grid, &arguments) }
+        unsafe { queue.launch(&*self.0.functions[0], &grid, &arguments) }
     }
 }

@@ -28,7 +28,7 @@ impl Loaded {
             match unsafe { libloading::Library::new(file) } {
                 Ok(library) => {
                     log::debug!("loaded {name} from {file}");
-                    life::watch_exit(&std::sync::Once::new());
+                    life::watch_exit(file);
                     return Ok(Self {
                         name,
                         file: file.clone(),

@@ -16,7 +16,7 @@ mod nvrtc;
 mod queue;
 mod status;
 
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use cust::sys::{CUdevice, CUdevice_attribute, CUuuid};
 
@@ -38,8 +38,7 @@ impl CudaPlatform {
         };
         let cause = match started {
             Ok(()) if count > 0 => {
-                static STARTED: Once = Once::new();
-                life::watch_exit(&STARTED);
+                life::watch_exit("cuInit");
                 return Ok(Self { count: count as u32 });
             }
             Ok(()) => "the driver shows none".to_owned(),

@@ -9,10 +9,9 @@ use std::panic::Location;
 use bytemuck::{Pod, Zeroable};
 
 use self::plan::{PASS_THREADS, PRODUCT_THREADS, Plan, SHARED_BYTES};
-use crate::backend::{Address, Arguments, GemmCall, Grid, Pattern, Queue, Scalars};
+use crate::backend::{Address, Arguments, Builtin, GemmCall, Grid, Pattern, Queue, Scalars};
 use crate::config::Backend;
 use crate::error::{ErrorKind, Result};
-use crate::handles::Builtin;
 use crate::memory::{OwnedBlock, Region};
 use crate::stream::{DeviceCore, Stream};
 
@@ -174,7 +173,10 @@ fn compile(core: &DeviceCore) -> Option<Builtin> {
         &format!("-DSHARED_BYTES={SHARED_BYTES}"),
     ];
     log::debug!("device {}: compiling the kernels for split products", core.open.id());
-    let compiled =
-        Builtin::compile(&core.memory, SOURCE, &options, &["measure", "split", "product"]);
+    let (driver, names) = (&core.open.driver, ["measure", "split", "product"]);
+    let compiled = driver.compile(SOURCE, &options).and_then(|image| {
+        // SAFETY: the image is the compiler's output.
+        core.memory.with_recovery(|| Builtin::new(unsafe { driver.load_module(&image) }?, &names))
+    });
     compiled.inspect_err(|error| log::warn!("split products are computed in full: {error}")).ok()
 }
