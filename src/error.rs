@@ -2,6 +2,8 @@
 
 use std::fmt;
 use std::panic::Location;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 
@@ -106,6 +108,13 @@ pub enum ErrorKind {
     #[non_exhaustive]
     DeviceLost { device: u32, cause: String },
 
+    /// A rank has waited for the others for longer than its limit.
+    #[error(
+        "the other ranks did not come within {limit:?} (GPU_MANAGER_COLLECTIVE_TIMEOUT): one has died, or has not made this call"
+    )]
+    #[non_exhaustive]
+    Timeout { limit: Duration },
+
     /// The driver or a library refused a call. `text` is its own name and text for `code`.
     #[error("{function} failed with code {code}: {text}")]
     #[non_exhaustive]
@@ -117,9 +126,11 @@ pub enum ErrorKind {
     Unsupported { what: String },
 
     /// An optional library, or a symbol of it, could not be loaded.
-    #[error("{library} could not be loaded; tried {tried}")]
+    #[error(
+        "{library} could not be loaded; tried {tried}; install {package}, and put its libraries on LD_LIBRARY_PATH"
+    )]
     #[non_exhaustive]
-    MissingLibrary { library: &'static str, tried: String },
+    MissingLibrary { library: &'static str, tried: String, package: &'static str },
 
     /// A kernel's source or PTX was rejected.
     #[error("the module does not compile:\n{log}")]
@@ -135,6 +146,11 @@ pub enum ErrorKind {
     #[error("capture: {reason}")]
     #[non_exhaustive]
     Capture { reason: &'static str },
+
+    /// A trace's file could not be opened, or is not complete.
+    #[error("the trace {path:?} cannot be written: {cause}")]
+    #[non_exhaustive]
+    Trace { path: PathBuf, cause: String },
 
     /// Something else holds what the call needs.
     #[error("{reason}")]

@@ -28,12 +28,15 @@
 //! | Multiply, or launch a kernel | [`kernel`] |
 //! | Call cuDNN, cuSPARSE or another library | [`Stream::enqueue`] |
 //! | Record work and replay it | [`Stream::capture`] |
+//! | Reduce, gather and send among GPUs and machines | [`collective`] |
+//! | Find what is slow, full or broken | [`GpuDeviceManager::start_trace`], [`Device::stats`], [`Config::sync`] |
 //! | Share streams and tensors with a framework | [`interop`] |
 //! | Test a runtime without a GPU | [`check`] |
 #![deny(unsafe_code)]
 
 mod backend;
 pub mod check;
+pub mod collective;
 mod config;
 pub mod device;
 mod diagnostics;

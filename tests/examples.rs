@@ -8,8 +8,8 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use tempfile::TempDir;
 
-/// A directory of files, in which examples run.
-struct Scratch(TempDir);
+/// A directory of files in which examples run, and their environment variables.
+struct Scratch(TempDir, Vec<(&'static str, &'static str)>);
 
 impl Scratch {
     fn with(files: &[(&str, &[u8])]) -> Self {
@@ -17,7 +17,12 @@ impl Scratch {
         for (name, bytes) in files {
             fs::write(directory.path().join(name), bytes).unwrap();
         }
-        Self(directory)
+        Self(directory, vec![("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_RAS_ENABLE", "0")])
+    }
+
+    fn setting(mut self, variables: &[(&'static str, &'static str)]) -> Self {
+        self.1.extend(variables);
+        self
     }
 
     fn path(&self) -> &Path {
@@ -39,7 +44,7 @@ impl Scratch {
             // Choosing the backend turns off the warning that no GPU is used.
             command.env("GPU_MANAGER_BACKEND", "host");
         }
-        let output = command.output().unwrap();
+        let output = command.envs(self.1.iter().copied()).output().unwrap();
         let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
         (output, stderr)
     }
@@ -102,6 +107,46 @@ without_arguments! {
     training says ["of new points are correct"];
     serving says ["answers to 64 clients are correct"];
     load_weights says ["loaded 8 tensors", "GB/s", "is correct"];
+    data_parallel says ["rank 0 of", "the weights match one device's"];
+    doctor says ["backend: ", "  0: ", "GPU_MANAGER_SYNC", "MiB is correct", "GB/s", "GFLOP/s"];
+}
+
+#[test]
+fn doctor_names_what_stands_in_the_way() {
+    let scratch = Scratch::with(&[]).setting(&[("GPU_MANAGER_SYNC", "maybe")]);
+    scratch.fails("doctor", &[], &[r#"GPU_MANAGER_SYNC: "maybe" is not 1 or 0"#]);
+    let (output, stderr) =
+        Scratch::with(&[]).setting(&[("GPU_MANAGER_MEMORY_LIMIT", "1MiB")]).run("doctor", &[]);
+    assert_says(
+        &String::from_utf8_lossy(&output.stdout),
+        &["FAILED", "out of memory", "limit 1.0 MiB"],
+    );
+    assert!(!output.status.success() && stderr.contains("devices failed"), "{stderr}");
+
+    let variable = if cfg!(feature = "cuda") {
+        ("CUDA_VISIBLE_DEVICES", "-1")
+    } else {
+        ("GPU_MANAGER_BACKEND", "cuda")
+    };
+    let (output, stderr) = Scratch::with(&[]).setting(&[variable]).run("doctor", &[]);
+    let remedy = if cfg!(feature = "cuda") { "check that nvidia-smi" } else { "`--features cuda`" };
+    assert_says(&String::from_utf8_lossy(&output.stdout), &[remedy, "settings:"]);
+    assert!(!output.status.success(), "{stderr}");
+}
+
+#[test]
+fn data_parallel_takes_its_rank_from_a_launcher() {
+    let launched = |files, rank, size| {
+        Scratch::with(files).setting(&[("RANK", rank), ("WORLD_SIZE", size), ("LOCAL_RANK", "0")])
+    };
+    let scratch = launched(&[], "0", " 1 ");
+    assert_says(&scratch.succeeds("data_parallel", &[]), &["rank 0 of 1", "the weights match"]);
+    assert!(scratch.files().is_empty());
+    launched(&[("id", b"stale")], "0", "1").fails("data_parallel", &["id"], &["id: it exists"]);
+    launched(&[], "first", "1").fails("data_parallel", &[], &[r#"RANK is "first""#]);
+    launched(&[], "0", "").fails("data_parallel", &[], &["RANK and WORLD_SIZE go together"]);
+    let cause = if cfg!(feature = "cuda") { "id: it is not an id" } else { "need GPUs" };
+    launched(&[("id", b"short")], "1", "2").fails("data_parallel", &["id"], &[cause]);
 }
 
 const MATMUL: [&str; 4] = ["a.npy", "b.npy", "-o", "c.npy"];

@@ -50,6 +50,8 @@ struct Options {
 enum Name {
     /// The errors of split products
     Accuracy,
+    /// The host's time to issue an all-reduce, alone and with a second rank on the same GPU
+    AllReduce,
     /// Allocating and freeing, and replaying a trace of allocations
     Alloc,
     /// Copies between host and device
@@ -74,6 +76,8 @@ enum Name {
     Soak,
     /// A small network's forward pass, from host memory to host memory
     Step,
+    /// What a trace, and waiting after every operation, add to a small kernel
+    Tracing,
     /// Loading 4 GiB of tensors from a mapped file in a fresh process
     Weights,
 }

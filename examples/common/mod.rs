@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use gpu_device_manager::GpuDeviceManager;
 
-pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+pub type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
 
 /// Runs `example`, and releases the device once its buffers are gone. A failure is one line.
 pub fn run(example: impl FnOnce(&GpuDeviceManager) -> Result<()>) -> ExitCode {

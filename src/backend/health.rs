@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use crate::error::{Error, ErrorKind, Result};
 
-/// A lost device is quiet: by the time it shows here, none of its work touches memory any more.
+/// A lost device takes no work, and no wait on it succeeds. What it had started may touch memory
+/// until [`Driver::halt`](super::Driver::halt) returns.
 pub(crate) struct Health {
     device: u32,
     released: AtomicBool,
@@ -45,7 +46,7 @@ impl Health {
     }
 
     /// Gives the error of the first cause, which need not be this one.
-    pub(super) fn lose(&self, cause: String) -> Error {
+    pub(crate) fn lose(&self, cause: String) -> Error {
         if self.lost.set(cause).is_ok() {
             log::error!("{}", self.lost_error(self.lost.wait()));
         }

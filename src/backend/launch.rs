@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::Address;
+use super::{ALIGNMENT, Address};
 
 /// The blocks and threads of a launch. A grid without blocks launches nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +47,9 @@ pub(crate) struct Touch {
 }
 
 impl Touch {
+    /// No bytes, at an address that an empty slice may have.
+    pub(crate) const NOTHING: Self = Self { address: ALIGNMENT, bytes: 0, write: false };
+
     pub(crate) fn read(address: Address, bytes: usize) -> Self {
         Self { address, bytes, write: false }
     }

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod builtin;
+mod collective;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod gemm;
@@ -20,6 +21,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use builtin::Builtin;
+pub(crate) use collective::{Collective, CollectiveCall, GroupId, Link, Membership};
+pub use collective::{NumberType, Reduction};
 pub use gemm::{Activation, ElementType};
 pub(crate) use gemm::{Bias, GemmCall, GemmShape, Operand, Scalars};
 pub(crate) use health::Health;
@@ -50,6 +53,22 @@ pub(crate) fn start(settings: &Settings) -> Result<Box<dyn Platform>> {
     }
 }
 
+/// The driver, or a library.
+pub(crate) struct Component {
+    pub(crate) name: &'static str,
+    pub(crate) needed_for: &'static str,
+    pub(crate) version: Result<String>,
+}
+
+/// What a backend rests on. This works also where it cannot start.
+pub(crate) fn components(backend: Backend) -> Vec<Component> {
+    match backend {
+        #[cfg(feature = "cuda")]
+        Backend::Cuda => cuda::components::list(),
+        _ => Vec::new(),
+    }
+}
+
 /// The devices of a backend. Ids are below `device_count`; only `open` makes a context.
 pub(crate) trait Platform: Send + Sync {
     fn device_count(&self) -> u32;
@@ -76,8 +95,8 @@ pub(crate) trait Driver: Send + Sync {
     fn capabilities(&self) -> &Capabilities;
     /// Makes the device current on this thread, for others' calls, until the result is dropped.
     fn enter(&self) -> Result<Box<dyn Any>>;
-    /// Returns once no queued work can touch memory any more.
-    fn halt(&self, cause: String);
+    /// For a lost device: returns once no queued work can touch memory any more.
+    fn halt(&self);
 
     fn create_queue(&self, priority: u32) -> Result<Arc<dyn Queue>>;
     /// # Safety
@@ -97,6 +116,10 @@ pub(crate) trait Driver: Send + Sync {
     /// # Safety
     /// `image` is PTX, or a well-formed cubin or fatbin.
     unsafe fn load_module(&self, image: &[u8]) -> Result<Box<dyn Module>>;
+
+    fn new_group_id(&self) -> Result<GroupId>;
+    /// Waits for all ranks of the group. `None` if the time limit comes first.
+    fn join(&self, member: &Membership) -> Result<Option<Box<dyn Link>>>;
 }
 
 /// A stream. Dropping it lets queued work finish.

@@ -3,27 +3,81 @@
 
 use std::env;
 use std::str::FromStr;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use lazy_static::lazy_static;
 
-use super::{Backend, Config, Precision};
+use super::{Backend, Config, Precision, Settings};
 use crate::check::Checker;
 use crate::error::{Error, Result};
 
 const PREFIX: &str = "GPU_MANAGER_";
 
-type Apply = fn(Config, &str) -> Result<Config, &'static str>;
+struct Variable {
+    suffix: &'static str,
+    /// An error says what was expected.
+    apply: fn(Config, &str) -> Result<Config, &'static str>,
+    /// The value in force, if the setting has one.
+    show: fn(&Settings) -> Option<String>,
+}
 
-const VARIABLES: [(&str, Apply); 8] = [
-    ("BACKEND", |config, text| Ok(config.backend(backend(text)?))),
-    ("CHECK", |config, text| Ok(config.checker(Checker::new(number(text)?)))),
-    ("COPY_THREADS", |config, text| Ok(config.copy_threads(number(text)?))),
-    ("HOST_DEVICES", |config, text| Ok(config.host_devices(number(text)?))),
-    ("HOST_MEMORY", |config, text| Ok(config.host_memory(size(text)?))),
-    ("MEMORY_LIMIT", |config, text| Ok(config.memory_limit(size(text)?))),
-    ("PINNED_LIMIT", |config, text| Ok(config.pinned_limit(size(text)?))),
-    ("SGEMM", |config, text| Ok(config.sgemm_precision(precision(text)?))),
+const VARIABLES: [Variable; 11] = [
+    Variable {
+        suffix: "BACKEND",
+        apply: |config, text| Ok(config.backend(backend(text)?)),
+        show: |settings| Some(settings.backend.to_string()),
+    },
+    Variable {
+        suffix: "CHECK",
+        apply: |config, text| Ok(config.checker(Checker::new(number(text)?))),
+        show: |settings| Some(settings.checker.as_ref()?.seed().to_string()),
+    },
+    Variable {
+        suffix: "COLLECTIVE_TIMEOUT",
+        apply: |config, text| Ok(config.collective_timeout(time(text)?)),
+        show: |settings| Some(humantime::format_duration(settings.collective_timeout).to_string()),
+    },
+    Variable {
+        suffix: "COPY_THREADS",
+        apply: |config, text| Ok(config.copy_threads(number(text)?)),
+        show: |settings| Some(settings.copy_threads.to_string()),
+    },
+    Variable {
+        suffix: "HOST_DEVICES",
+        apply: |config, text| Ok(config.host_devices(number(text)?)),
+        show: |settings| Some(settings.host_devices.to_string()),
+    },
+    Variable {
+        suffix: "HOST_MEMORY",
+        apply: |config, text| Ok(config.host_memory(size(text)?)),
+        show: |settings| Some(ByteSize(settings.host_memory).to_string()),
+    },
+    Variable {
+        suffix: "MEMORY_LIMIT",
+        apply: |config, text| Ok(config.memory_limit(size(text)?)),
+        show: |settings| Some(ByteSize(settings.memory_limit?).to_string()),
+    },
+    Variable {
+        suffix: "PINNED_LIMIT",
+        apply: |config, text| Ok(config.pinned_limit(size(text)?)),
+        show: |settings| Some(ByteSize(settings.pinned_limit as u64).to_string()),
+    },
+    Variable {
+        suffix: "SGEMM",
+        apply: |config, text| Ok(config.sgemm_precision(precision(text)?)),
+        show: |settings| Some(format!("{:?}", settings.sgemm_precision).to_lowercase()),
+    },
+    Variable {
+        suffix: "SYNC",
+        apply: |config, text| Ok(config.sync(switch(text)?)),
+        show: |settings| Some(u8::from(settings.sync).to_string()),
+    },
+    Variable {
+        suffix: "TRACE",
+        apply: |config, text| Ok(config.trace(path(text)?)),
+        show: |settings| Some(format!("{:?}", settings.trace.as_ref()?)),
+    },
 ];
 
 /// In the order of precedence: torchrun may run under `mpirun`, and either under `srun`.
@@ -35,6 +89,13 @@ lazy_static! {
 
 pub(super) fn config() -> Result<&'static Config> {
     CONFIG.as_ref().map_err(Error::clone)
+}
+
+impl Settings {
+    /// Each setting by the name of its variable, with its value if it has one.
+    pub(crate) fn list(&self) -> impl Iterator<Item = (String, Option<String>)> {
+        VARIABLES.iter().map(|known| (format!("{PREFIX}{}", known.suffix), (known.show)(self)))
+    }
 }
 
 /// This process's rank among those that its launcher started on this machine.
@@ -57,8 +118,9 @@ fn parse(variables: impl Iterator<Item = (String, String)>) -> Result<Config> {
     for (name, text) in variables {
         let upper = name.to_ascii_uppercase();
         let Some(suffix) = upper.strip_prefix(PREFIX) else { continue };
-        let Some((_, apply)) = VARIABLES.iter().find(|(known, _)| *known == suffix) else {
-            let known = VARIABLES.map(|(known, _)| format!("{PREFIX}{known}")).join(", ");
+        let Some(Variable { apply, .. }) = VARIABLES.iter().find(|known| known.suffix == suffix)
+        else {
+            let known = VARIABLES.map(|known| format!("{PREFIX}{}", known.suffix)).join(", ");
             return Err(Error::setting(name, format!("no such variable; there are {known}")));
         };
         config = apply(config, &text).map_err(|expected| bad_value(&name, &text, expected))?;
@@ -89,6 +151,25 @@ fn precision(text: &str) -> Result<Precision, &'static str> {
 
 fn number<T: FromStr>(text: &str) -> Result<T, &'static str> {
     text.parse().map_err(|_| "a whole number from 0 up")
+}
+
+fn switch(text: &str) -> Result<bool, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "on" | "yes" => Ok(true),
+        "0" | "false" | "off" | "no" => Ok(false),
+        _ => Err("1 or 0"),
+    }
+}
+
+/// Refuses what was meant as a switch, and bytes that were not UTF-8.
+fn path(text: &str) -> Result<&str, &'static str> {
+    let is_path = switch(text).is_err() && !text.contains(char::REPLACEMENT_CHARACTER);
+    is_path.then_some(text).ok_or("a file's path in UTF-8, such as trace.json")
+}
+
+fn time(text: &str) -> Result<Duration, &'static str> {
+    humantime::parse_duration(&text.to_lowercase())
+        .map_err(|_| "a time with its unit, such as 30s or 10min")
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {

@@ -4,7 +4,9 @@ mod environment;
 
 use std::fmt;
 use std::num::NonZero;
+use std::path::PathBuf;
 use std::thread;
+use std::time::Duration;
 
 use crate::check::Checker;
 use crate::error::{Error, Result};
@@ -59,6 +61,9 @@ pub struct Config {
     host_memory: Option<u64>,
     checker: Option<Checker>,
     sgemm_precision: Option<Precision>,
+    trace: Option<PathBuf>,
+    sync: Option<bool>,
+    collective_timeout: Option<Duration>,
 }
 
 impl Config {
@@ -105,6 +110,26 @@ impl Config {
         Self { checker: Some(checker), ..self }
     }
 
+    /// `GPU_MANAGER_TRACE`: writes a [timeline](crate::GpuDeviceManager::start_trace) to this file,
+    /// from the opening of the first device until release.
+    pub fn trace(self, path: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(path.into()), ..self }
+    }
+
+    /// `GPU_MANAGER_SYNC=1`: each call waits for the work that it queues, so that a fault is the error
+    /// of the call that caused it. A graph's fault is that of its replay.
+    ///
+    /// Callbacks are waited for too, so one that waits for a later call of its thread never ends.
+    pub fn sync(self, is_on: bool) -> Self {
+        Self { sync: Some(is_on), ..self }
+    }
+
+    /// `GPU_MANAGER_COLLECTIVE_TIMEOUT`: how long a [rank](crate::collective) waits for the others, to
+    /// join or within one operation. Ten minutes by default, and a millisecond at least.
+    pub fn collective_timeout(self, limit: Duration) -> Self {
+        Self { collective_timeout: Some(limit), ..self }
+    }
+
     pub(crate) fn resolve(&self) -> Result<Settings> {
         self.resolve_with(environment::config()?)
     }
@@ -131,6 +156,8 @@ impl Config {
             self.copy_threads.or(environment.copy_threads).unwrap_or(default_threads);
         let pinned_limit = self.pinned_limit.or(environment.pinned_limit).unwrap_or(256 << 20);
         let host_devices = self.host_devices.or(environment.host_devices).unwrap_or(1);
+        let timeout = self.collective_timeout.or(environment.collective_timeout);
+        let timeout = timeout.unwrap_or(Duration::from_secs(600));
         Ok(Settings {
             backend,
             memory_limit: self.memory_limit.or(environment.memory_limit),
@@ -144,6 +171,14 @@ impl Config {
                 .sgemm_precision
                 .or(environment.sgemm_precision)
                 .unwrap_or_default(),
+            trace: self.trace.clone().or(environment.trace.clone()),
+            sync: self.sync.or(environment.sync).unwrap_or(false),
+            collective_timeout: within(
+                "collective_timeout",
+                timeout,
+                Duration::from_millis(1),
+                Duration::MAX,
+            )?,
         })
     }
 }
@@ -162,11 +197,11 @@ fn default_copy_threads() -> usize {
     (cores * 3).div_ceil(4).min(12) - 1
 }
 
-fn within<T: PartialOrd + fmt::Display>(name: &str, value: T, least: T, most: T) -> Result<T> {
+fn within<T: PartialOrd + fmt::Debug>(name: &str, value: T, least: T, most: T) -> Result<T> {
     if value < least {
-        Err(Error::setting(name, format!("{value} is less than {least}")))
+        Err(Error::setting(name, format!("{value:?} is less than {least:?}")))
     } else if value > most {
-        Err(Error::setting(name, format!("{value} is more than {most}")))
+        Err(Error::setting(name, format!("{value:?} is more than {most:?}")))
     } else {
         Ok(value)
     }
@@ -183,4 +218,7 @@ pub(crate) struct Settings {
     pub(crate) host_memory: u64,
     pub(crate) checker: Option<Checker>,
     pub(crate) sgemm_precision: Precision,
+    pub(crate) trace: Option<PathBuf>,
+    pub(crate) sync: bool,
+    pub(crate) collective_timeout: Duration,
 }

@@ -2,9 +2,14 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use parking_lot::Mutex;
+
+use super::Recorder;
 use crate::backend::{self, Driver, Health, Platform, Properties};
 use crate::config::Settings;
+use crate::diagnostics::TraceFile;
 use crate::error::{Error, ErrorKind, Result};
 
 pub(crate) struct OpenDevice {
@@ -13,6 +18,8 @@ pub(crate) struct OpenDevice {
     pub(crate) settings: Settings,
     pub(crate) health: Arc<Health>,
     pub(crate) driver: Box<dyn Driver>,
+    is_observed: AtomicBool,
+    recorder: Mutex<Option<Arc<Recorder>>>,
 }
 
 impl OpenDevice {
@@ -20,12 +27,44 @@ impl OpenDevice {
         manager: u64,
         platform: &dyn Platform,
         id: u32,
-        settings: &Settings,
+        settings: Settings,
     ) -> Result<Arc<Self>> {
         let properties = platform.properties(id)?;
         let health = Arc::new(Health::new(id));
         let driver = platform.open(id, health.clone())?;
-        Ok(Arc::new(Self { manager, properties, settings: settings.clone(), health, driver }))
+        let (is_observed, recorder) = Default::default();
+        let device = Self { manager, properties, settings, health, driver, is_observed, recorder };
+        device.set_recorder(None);
+        Ok(Arc::new(device))
+    }
+
+    /// Whether operations are traced, marked for a profiler or waited for.
+    #[inline]
+    pub(crate) fn is_observed(&self) -> bool {
+        self.is_observed.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn recorder(&self) -> Option<Arc<Recorder>> {
+        self.is_observed().then(|| self.recorder.lock().clone())?
+    }
+
+    pub(crate) fn start_trace(&self, file: &Arc<TraceFile>) -> Result<()> {
+        let name = format!("{self}: {}", self.properties.name);
+        let process = (self.manager * 1000 + u64::from(self.id()), name);
+        self.set_recorder(Some(Arc::new(Recorder::start(file.clone(), &*self.driver, process)?)));
+        Ok(())
+    }
+
+    pub(crate) fn stop_trace(&self) {
+        self.set_recorder(None);
+    }
+
+    fn set_recorder(&self, recorder: Option<Arc<Recorder>>) {
+        let mut current = self.recorder.lock();
+        let is_observed = recorder.is_some() || self.settings.sync || cfg!(feature = "nvtx");
+        self.is_observed.store(is_observed, Relaxed);
+        *current = recorder;
     }
 
     pub(crate) fn id(&self) -> u32 {
@@ -54,13 +93,13 @@ impl OpenDevice {
         ErrorKind::DeviceMismatch { expected: expected.to_string(), found: self.to_string() }.into()
     }
 
-    /// Gives up on the device when a step that cannot be put off has failed. After that nothing can
-    /// be queued and nothing runs, so memory is safe to let go.
+    /// Gives up on the device when a step that cannot be put off has failed, and gives the error of
+    /// its loss. After that nothing can be queued and nothing runs, so memory is safe to let go.
     #[cold]
-    pub(crate) fn abandon(&self, step: &str, error: &Error) {
-        if self.health.check_not_lost().is_ok() {
-            self.driver.halt(format!("could not {step}: {error}"));
-        }
+    pub(crate) fn abandon(&self, step: &str, error: &Error) -> Error {
+        let lost = self.health.lose(format!("could not {step}: {error}"));
+        self.driver.halt();
+        lost
     }
 }
 

@@ -1,8 +1,12 @@
-//! Logs, and the names that they and errors give to users' objects.
+//! Logs and traces, and the names that they and errors give to users' objects.
 
+mod nvtx;
 mod tag;
+mod trace_file;
 
-pub(crate) use tag::{Label, Tag};
+pub(crate) use nvtx::NvtxRange;
+pub(crate) use tag::{Label, Quoted, Tag};
+pub(crate) use trace_file::{TraceFile, trace_time};
 
 /// Sends logs to standard error, filtered by `RUST_LOG`; without it, warnings and errors.
 ///

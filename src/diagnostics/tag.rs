@@ -9,7 +9,17 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 use bytesize::ByteSize;
 use parking_lot::Mutex;
 
-/// A name that the user may give. It displays quoted and escaped, after a space, or not at all.
+/// A user's text, in quotes. It is escaped to stay on its line of a log, except with `{:#}`, which is
+/// for formats that carry any text.
+pub(crate) struct Quoted<'a>(pub(crate) &'a str);
+
+impl fmt::Display for Quoted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if f.alternate() { write!(f, "\"{}\"", self.0) } else { write!(f, "{:?}", self.0) }
+    }
+}
+
+/// A name that the user may give. It displays [`Quoted`], after a space, or not at all.
 #[derive(Default)]
 pub(crate) struct Label {
     is_set: AtomicBool,
@@ -29,7 +39,7 @@ impl Label {
 
 impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.get().map_or(Ok(()), |text| write!(f, " {text:?}"))
+        self.get().map_or(Ok(()), |text| f.write_str(" ").and_then(|()| Quoted(&text).fmt(f)))
     }
 }
 
@@ -66,7 +76,9 @@ impl Tag {
 
 impl fmt::Display for Tag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "buffer{} of {}", self.label, ByteSize(self.bytes as u64))?;
+        f.write_str("buffer")?;
+        self.label.fmt(f)?;
+        write!(f, " of {}", ByteSize(self.bytes as u64))?;
         self.place().map_or(Ok(()), |place| write!(f, " from {}:{}", place.file(), place.line()))
     }
 }

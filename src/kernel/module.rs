@@ -6,6 +6,8 @@ use std::sync::Arc;
 use crate::backend::host::{HostCall, HostFunction};
 use crate::backend::{self, Function, FunctionLimits};
 use crate::config::Backend;
+use crate::device::OpenDevice;
+use crate::diagnostics::Quoted;
 use crate::error::{Error, Result};
 use crate::memory::Memory;
 use crate::process::entry::{Disposed, api};
@@ -91,7 +93,7 @@ pub(super) struct KernelCore {
     name: String,
     pub(super) function: Box<dyn Function>,
     pub(super) limits: FunctionLimits,
-    pub(super) device: Arc<crate::device::OpenDevice>,
+    pub(super) device: Arc<OpenDevice>,
     _module: Option<Arc<Loaded>>,
 }
 
@@ -139,7 +141,7 @@ impl Kernel {
 
 impl fmt::Display for KernelCore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "kernel {:?}", self.name)
+        f.write_str("kernel ").and_then(|()| Quoted(&self.name).fmt(f))
     }
 }
 

@@ -108,6 +108,7 @@ impl Cache {
         };
         state.in_use.add(bytes as u64);
         drop(state);
+        self.memory.trace();
         block.history.tag.iter().for_each(|tag| tag.reuse(place));
         let block = OwnedBlock::new(block);
         if let Some(poison) = device.poison().filter(|_| is_reused) {
@@ -190,6 +191,7 @@ impl Cache {
             true => class.away.push_back(block),
             false => class.home.push(block),
         });
+        self.memory.trace();
     }
 
     #[inline]

@@ -13,7 +13,7 @@ use super::block::Block;
 use super::cache::Cache;
 use super::peak::Peak;
 use super::pinner::Pinner;
-use crate::backend::Address;
+use crate::backend::{Address, Queue};
 use crate::device::OpenDevice;
 use crate::diagnostics::Tag;
 use crate::error::{Error, ErrorKind, Result};
@@ -166,10 +166,10 @@ impl Memory {
 
     /// Hands `block` to the driver, behind all its uses.
     pub(super) fn free(&self, block: &Block, home: &Arc<Timeline>) {
-        let on = |timeline: &Arc<Timeline>| {
-            // SAFETY: the block has no owner left, and the free is ordered after its history.
-            timeline.submit_free(&block.history, |queue| unsafe { queue.free(block.address) })
-        };
+        // SAFETY: the block has no owner left. The free is ordered after its history, or else the
+        // device runs nothing any more.
+        let free = |queue: &dyn Queue| unsafe { queue.free(block.address) };
+        let on = |timeline: &Arc<Timeline>| timeline.submit_free(&block.history, free);
         let janitor = &self.timelines.janitor;
         // The home stream is never made to wait for another one just to free.
         let is_home = !block.history.has_left_home() || block.history.come_home().is_empty();
@@ -178,10 +178,17 @@ impl Memory {
             block.history.settle();
             if let Err(error) = on(janitor) {
                 self.device.abandon("free a buffer", &error);
-                log::error!("a drop could not return {}: {error}", ByteSize(block.bytes as u64));
+                // The driver's pool would outlive a release for the sake of this block.
+                if janitor.queue().and_then(|(queue, _)| free(&*queue)).is_err() {
+                    log::error!(
+                        "a drop could not return {}: {error}",
+                        ByteSize(block.bytes as u64)
+                    );
+                }
             }
         }
         block.history.tag.iter().for_each(|tag| self.unbook(tag));
+        self.trace();
         // Nothing will allocate from a released device's pool again.
         if self.device.health.is_released() && self.caches.lock().is_empty() {
             _ = self.return_freed();
@@ -208,6 +215,14 @@ impl Memory {
     pub(crate) fn usage(&self) -> (u64, u64) {
         let cached = self.caches().iter().map(|cache| cache.cached()).sum();
         (self.ledger.lock().held.saturating_sub(cached), cached)
+    }
+
+    /// Shows those in the trace, if one is running. Hold no cache's lock.
+    #[inline]
+    pub(crate) fn trace(&self) {
+        if let Some(recorder) = self.device.recorder() {
+            recorder.memory(|| self.usage());
+        }
     }
 
     /// The most that each of those has been.

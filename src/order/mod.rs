@@ -11,9 +11,16 @@
 //! whatever was queued in between, which costs overlap. So one is recorded right behind a copy, and
 //! behind work on a block that has lately crossed streams.
 //!
+//! # Note [Waiting for ranks]
+//!
+//! A collective waits for other ranks, and so does a stream that waits for one. A late event behind
+//! either could wait for the very rank that needs it. So once a device has had a collective, or has
+//! waited for one that had, an event is recorded before each collective and each wait, and none is
+//! let go before it has passed.
+//!
 //! # Note [Lock order]
 //!
-//! A capture; the histories, by address; each other stream in turn, to get its event; the own stream,
+//! A communicator or a capture; the histories, by address; each other stream in turn, to get its event; the own stream,
 //! to wait, enqueue and count in one step. Never two streams at once, and none of these while we wait
 //! for the device. A stream's events, and the pools and caches, have leaf locks of their own.
 
@@ -23,6 +30,7 @@ mod history;
 mod registry;
 mod submit;
 mod timeline;
+mod track;
 mod traffic;
 mod watch;
 

@@ -10,7 +10,9 @@ use smallvec::SmallVec;
 
 use super::history::{Access, History, Uses};
 use super::timeline::{Issue, Mark, Point, Timeline};
+use super::track::OPERATIONS_AN_EVENT;
 use crate::backend::Queue;
+use crate::diagnostics::NvtxRange;
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::entry::Inside;
 
@@ -31,12 +33,19 @@ pub(crate) struct Operation<'a> {
     after: Option<&'a Point>,
     recording: Recording,
     is_replay: bool,
+    is_among_ranks: bool,
 }
 
 impl<'a> Operation<'a> {
     #[inline]
     pub(crate) fn named(name: &'a dyn fmt::Display) -> Self {
-        Self { name, after: None, recording: Recording::Late, is_replay: false }
+        Self {
+            name,
+            after: None,
+            recording: Recording::Late,
+            is_replay: false,
+            is_among_ranks: false,
+        }
     }
 
     /// It also waits for `point`.
@@ -53,18 +62,33 @@ impl<'a> Operation<'a> {
     pub(crate) fn replay(self) -> Self {
         Self { is_replay: true, ..self }
     }
+
+    /// It waits for other ranks. It has an event behind it, and one at the count before its own that
+    /// passes when it starts. See Note [Waiting for ranks].
+    pub(crate) fn among_ranks(self) -> Self {
+        Self { is_among_ranks: true, recording: Recording::Now, ..self }
+    }
 }
 
 /// The most operands of an operation that can take the short way.
 const MAX_REPEATED: usize = 16;
 
-type Locked<'a> = SmallVec<[(&'a History, bool, MutexGuard<'a, Uses>); 6]>;
+pub(super) type Locked<'a> = SmallVec<[(&'a History, bool, MutexGuard<'a, Uses>); 6]>;
 
-struct Wait<'a> {
-    point: Point,
+pub(super) struct Wait<'a> {
+    pub(super) point: Point,
     reason: &'static str,
     history: Option<&'a History>,
     mark: Option<Mark>,
+}
+
+/// The reason.
+impl fmt::Display for Wait<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.reason)?;
+        let tag = self.history.and_then(|history| history.tag.as_ref());
+        tag.map_or(Ok(()), |tag| f.write_str(" of ").and_then(|()| tag.fmt(f)))
+    }
 }
 
 impl Timeline {
@@ -101,11 +125,24 @@ impl Timeline {
             }
         }
         match self.capture() {
+            None if self.device.settings.sync => {
+                let done = self.order(operation, accesses, work)?;
+                self.finish(done.0, operation.name).map(|()| done)
+            }
             None => self.order(operation, accesses, work),
             Some(capture) => {
                 capture.collect(accesses, |shadows| self.order(operation, shadows, work))
             }
         }
+    }
+
+    /// Waits for an operation. A failure loses the device, as callers take it that nothing was queued.
+    #[cold]
+    fn finish(self: &Arc<Self>, count: u64, name: &dyn fmt::Display) -> Result<()> {
+        self.point(count).wait().map_err(|error| {
+            log::error!("{self}: operation {count} has failed: {name}");
+            self.device.abandon("wait for an operation", &error)
+        })
     }
 
     /// The short way for most operations: if each operand was last used like this by this stream, only
@@ -121,8 +158,9 @@ impl Timeline {
         let is_plain = operation.after.is_none()
             && !operation.is_replay
             && operation.recording != Recording::Now;
-        let is_traced = log::max_level() == log::LevelFilter::Trace;
-        if !is_plain || is_traced || self.capture().is_some() || !self.device.health.takes_work() {
+        let is_observed = log::max_level() == log::LevelFilter::Trace || self.device.is_observed();
+        if !is_plain || is_observed || self.capture().is_some() || !self.device.health.takes_work()
+        {
             return None;
         }
         for Access { history, write, .. } in accesses {
@@ -196,9 +234,19 @@ impl Timeline {
         work: impl FnOnce(&dyn Queue) -> Result<R>,
     ) -> Result<(u64, R)> {
         let _inside = Inside::begin();
-        let mut issue = self.prepare(&operation, locked)?;
+        let mut waits = self.find_waits(&operation, locked)?;
+        let mut issue = self.prepare(&operation, locked, &mut waits)?;
         let issue = &mut *issue;
-        let result = work(issue.open_queue())?;
+        let queue = issue.queue.as_deref().expect("a closed stream counts no operation");
+        let observers = self.device.is_observed().then(|| {
+            let name = format!("{:#}", operation.name);
+            let span = self.open_span((queue, issue.issued), &name, locked, &waits);
+            issue.owes_event |=
+                span.is_some() && issue.issued - issue.recorded >= OPERATIONS_AN_EVENT;
+            (span, NvtxRange::begin(&name))
+        });
+        let result = work(queue)?;
+        drop(observers);
         // The work is queued either way. Without this event, one is recorded when it is needed.
         if operation.recording == Recording::Now
             && let Err(error) = self.record(issue)
@@ -208,12 +256,12 @@ impl Timeline {
         Ok((issue.issued, result))
     }
 
-    /// Inserts the waits, counts the operation and enters it in the histories.
-    fn prepare(
-        self: &Arc<Self>,
+    /// What the operation has to wait for: each other stream's latest point, with its event.
+    fn find_waits<'a>(
+        &self,
         operation: &Operation<'_>,
-        locked: &mut Locked<'_>,
-    ) -> Result<MutexGuard<'_, Issue>> {
+        locked: &mut Locked<'a>,
+    ) -> Result<Vec<Wait<'a>>> {
         let mut waits = Vec::new();
         let mut need = |point: &Point, reason, history| {
             if !point.has_passed() {
@@ -229,15 +277,35 @@ impl Timeline {
         if !waits.is_empty() {
             find_events(&mut waits)?;
         }
+        Ok(waits)
+    }
 
+    /// Inserts the waits that the stream has not made yet, and leaves those in `waits`. Then counts the
+    /// operation and enters it in the histories.
+    fn prepare(
+        self: &Arc<Self>,
+        operation: &Operation<'_>,
+        locked: &mut Locked<'_>,
+        waits: &mut Vec<Wait<'_>>,
+    ) -> Result<MutexGuard<'_, Issue>> {
         let mut issue = self.issue.lock();
         if issue.queue.is_none() {
             return Err(self.closed_error());
+        }
+        waits.retain(|wait| wait.mark.is_some() && !issue.has_awaited(&wait.point));
+        let meets_ranks = |wait: &Wait<'_>| wait.point.timeline.commons.meets_ranks.load(Relaxed);
+        if operation.is_among_ranks || waits.iter().any(meets_ranks) {
+            self.commons.meets_ranks.store(true, Relaxed);
+            issue.owes_event |= issue.recorded < issue.issued;
         }
         if issue.owes_event && !self.has_passed(issue.issued) {
             self.record(&mut issue)?;
         }
         waits.iter().try_for_each(|wait| self.insert_wait(&mut issue, wait))?;
+        if operation.is_among_ranks && !waits.is_empty() {
+            issue.issued += 1;
+            self.record(&mut issue)?;
+        }
         issue.issued += 1;
         log::trace!("{self}: operation {}: {}", issue.issued, operation.name);
         issue.owes_event = operation.recording != Recording::Late;
@@ -249,23 +317,11 @@ impl Timeline {
     }
 
     fn insert_wait(&self, issue: &mut Issue, wait: &Wait<'_>) -> Result<()> {
-        let Wait { point: Point { timeline: other, count }, reason, history, mark } = wait;
-        let awaited = &mut issue.awaited;
-        let slot =
-            awaited.iter().position(|known| known.0 == other.id).unwrap_or(awaited.len() - 1);
-        let is_new = awaited[slot].0 != other.id || awaited[slot].1 < *count;
-        if let (true, Some(mark), Some(queue)) = (is_new, mark, &issue.queue) {
-            queue.wait(mark.event.signal())?;
-            awaited[..=slot].rotate_right(1);
-            awaited[0] = (other.id, mark.count);
-            self.commons.waits.fetch_add(1, Relaxed);
-            match history.and_then(|history| history.tag.as_ref()) {
-                Some(tag) => {
-                    log::trace!("{self}: waits for operation {count} of {other}: {reason} of {tag}")
-                }
-                None => log::trace!("{self}: waits for operation {count} of {other}: {reason}"),
-            }
-        }
+        let Some(mark) = &wait.mark else { return Ok(()) };
+        issue.open_queue().wait(mark.event.signal())?;
+        issue.note_awaited(wait.point.timeline.id, mark.count);
+        self.commons.waits.fetch_add(1, Relaxed);
+        log::trace!("{self}: waits for {}: {wait}", wait.point);
         Ok(())
     }
 }

@@ -3,14 +3,15 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::capture::Capture;
 use super::event::{EventPool, PooledEvent};
+use super::track::Track;
 use super::traffic::Traffic;
 use crate::backend::{Queue, Route};
 use crate::device::OpenDevice;
@@ -38,6 +39,8 @@ pub(super) struct Commons {
     pub(super) events: Arc<EventPool>,
     pub(super) waits: AtomicU64,
     pub(super) traffic: Traffic,
+    /// See Note [Waiting for ranks].
+    pub(super) meets_ranks: AtomicBool,
 }
 
 /// Aligned so that two streams never share a cache line.
@@ -54,16 +57,19 @@ pub(crate) struct Timeline {
     pub(super) issue: Mutex<Issue>,
     marks: Mutex<VecDeque<Mark>>,
     completed: AtomicU64,
+    pub(super) track: Track,
 }
 
 pub(super) struct Issue {
     /// `None` once the stream is closed.
     pub(super) queue: Option<Arc<dyn Queue>>,
     pub(super) issued: u64,
+    /// The count at the last event.
+    pub(super) recorded: u64,
     /// Whether the last operation is to have an event behind it before the next is queued.
     pub(super) owes_event: bool,
     /// Streams and counts that were waited for, latest first. Forgetting one only repeats a wait.
-    pub(super) awaited: [(u64, u64); 8],
+    awaited: [(u64, u64); 8],
 }
 
 impl Issue {
@@ -71,6 +77,17 @@ impl Issue {
     #[inline]
     pub(super) fn open_queue(&self) -> &dyn Queue {
         self.queue.as_deref().expect("a closed stream counts no operation")
+    }
+
+    pub(super) fn has_awaited(&self, point: &Point) -> bool {
+        self.awaited.iter().any(|&(id, count)| id == point.timeline.id && count >= point.count)
+    }
+
+    pub(super) fn note_awaited(&mut self, id: u64, count: u64) {
+        let slot = self.awaited.iter().position(|known| known.0 == id);
+        let last = slot.unwrap_or(self.awaited.len() - 1);
+        self.awaited[..=last].rotate_right(1);
+        self.awaited[0] = (id, count);
     }
 }
 
@@ -99,11 +116,13 @@ impl Timeline {
             issue: Mutex::new(Issue {
                 queue: Some(queue),
                 issued: 0,
+                recorded: 0,
                 owes_event: false,
                 awaited: Default::default(),
             }),
             marks: Mutex::default(),
             completed: AtomicU64::new(0),
+            track: Track::default(),
         })
     }
 
@@ -166,8 +185,7 @@ impl Timeline {
         self.refuse_host_wait()?;
         let (queue, issued) = self.queue()?;
         queue.synchronize()?;
-        self.advance(issued);
-        Ok(())
+        self.advance(issued)
     }
 
     pub(crate) fn is_idle(&self) -> Result<bool> {
@@ -180,18 +198,22 @@ impl Timeline {
         drop(issue);
         let is_idle = queue.is_idle()?;
         if is_idle {
-            self.advance(issued);
+            self.advance(issued)?;
         }
         Ok(is_idle)
     }
 
+    /// Notes that the device has passed `count`. A lost one may have cut that work short.
     #[inline]
-    fn advance(&self, count: u64) {
+    fn advance(&self, count: u64) -> Result<()> {
+        self.device.health.check_not_lost()?;
+        self.write_spans(count);
         let mut marks = self.marks.lock();
         self.completed.fetch_max(count, Release);
         while marks.front().is_some_and(|mark| mark.count <= count) {
             marks.pop_front();
         }
+        Ok(())
     }
 
     /// Records an event behind everything issued.
@@ -199,10 +221,10 @@ impl Timeline {
         let queue = issue.queue.as_ref().ok_or_else(|| self.closed_error())?;
         let event = self.commons.events.take(&*self.device.driver)?;
         queue.record(event.signal())?;
-        issue.owes_event = false;
+        (issue.recorded, issue.owes_event) = (issue.issued, false);
         let mark = Mark { count: issue.issued, event: Arc::new(event) };
         let mut marks = self.marks.lock();
-        if marks.len() == MAX_MARKS {
+        if marks.len() >= MAX_MARKS && !self.commons.meets_ranks.load(Relaxed) {
             marks.pop_front();
         }
         marks.push_back(mark.clone());
@@ -211,7 +233,7 @@ impl Timeline {
         drop(marks);
         // A failed query only leaves events held; whoever needs its answer asks again.
         if let Some(older) = older.filter(|older| older.event.signal().is_done().unwrap_or(false)) {
-            self.advance(older.count);
+            _ = self.advance(older.count);
         }
         Ok(mark)
     }
@@ -255,7 +277,7 @@ impl fmt::Display for Timeline {
             Role::Private => "private ",
             Role::Capturing(_) => "capturing ",
         };
-        write!(f, "{role}stream {}{}", self.id, self.label)
+        write!(f, "{role}stream {}", self.id).and_then(|()| self.label.fmt(f))
     }
 }
 
@@ -264,6 +286,12 @@ impl fmt::Display for Timeline {
 pub(crate) struct Point {
     pub(crate) timeline: Arc<Timeline>,
     pub(crate) count: u64,
+}
+
+impl fmt::Display for Point {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "operation {} of ", self.count).and_then(|()| self.timeline.fmt(f))
+    }
 }
 
 impl Point {
@@ -303,7 +331,7 @@ impl Point {
         let Some(mark) = self.timeline.mark(self.count)? else { return Ok(true) };
         let done = has_passed(&mark)?;
         if done {
-            self.timeline.advance(mark.count);
+            self.timeline.advance(mark.count)?;
         }
         Ok(done)
     }

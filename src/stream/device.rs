@@ -15,7 +15,7 @@ use crate::device::OpenDevice;
 use crate::error::{Error, ErrorKind, Result};
 use crate::handles::Handles;
 use crate::memory::{Memory, PinnedBuffer};
-use crate::process::entry::{Disposed, api};
+use crate::process::entry::{self, Disposed, api};
 
 /// An open device, from [`GpuDeviceManager::device`](crate::GpuDeviceManager::device). Clones are the
 /// same device.
@@ -80,10 +80,11 @@ impl DeviceCore {
         let stream = default_stream.lock().take();
         drop(stream);
         let result =
-            memory.timelines.synchronize().inspect_err(|error| open.abandon("release", error));
+            memory.timelines.synchronize().map_err(|error| open.abandon("release", &error));
         let result = result.and_then(|()| memory.trim());
         handles.destroy_idle();
-        crate::process::entry::drop_deferred();
+        entry::drop_deferred();
+        open.stop_trace();
         let (id, in_use) = (open.id(), memory.usage().0);
         if in_use > 0 {
             log::warn!(

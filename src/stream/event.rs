@@ -86,7 +86,7 @@ impl Event {
 
 impl fmt::Debug for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Event at operation {} of {}", self.0.point.count, self.0.point.timeline)
+        write!(f, "Event at {}", self.0.point)
     }
 }
 

@@ -164,9 +164,11 @@ impl Stream {
     /// it is dropped without being called.
     #[track_caller]
     pub fn callback(&self, callback: impl FnOnce() + Send + 'static) -> Result<()> {
-        let callback = Contained::new(callback);
+        let (callback, health) = (Contained::new(callback), self.core().open.health.clone());
         let contained = move || {
-            if let Err(message) = entry::contain(callback.into_inner()) {
+            if health.check_not_lost().is_ok()
+                && let Err(message) = entry::contain(callback.into_inner())
+            {
                 log::error!("a callback panicked: {message}");
             }
         };

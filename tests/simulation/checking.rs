@@ -96,7 +96,7 @@ fn work_runs_only_once_something_waits() -> Result<()> {
             (checked(seed)?, Journal::default());
         journal.kernel(&first, 1)?;
         journal.kernel(&second, 2)?;
-        assert_eq!(journal.entries(), []);
+        assert_eq!(journal.entries(), [0; 0]);
         second.synchronize()?;
         overtakes += usize::from(journal.entries()[0] == 2);
     }

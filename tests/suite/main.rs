@@ -3,6 +3,7 @@
 //! Tests of several devices name the host backend; tests of NVIDIA's libraries need the feature.
 
 mod child;
+mod collectives;
 mod common;
 mod copies;
 mod devices;
@@ -24,3 +25,4 @@ mod settings;
 mod split;
 mod stats;
 mod streams;
+mod trace;

@@ -46,6 +46,10 @@ fn the_environment_is_read_as_people_type_it() {
         ("GPU_MANAGER_COPY_THREADS", "many", r#""many" is not a whole number"#),
         ("GPU_MANAGER_COPY_THREADS", "1000", "1000 is more than 256"),
         ("GPU_MANAGER_SGEMM", "fast", r#""fast" is not full, split or tf32"#),
+        ("GPU_MANAGER_SYNC", "always", r#""always" is not 1 or 0"#),
+        ("GPU_MANAGER_TRACE", "1", r#""1" is not a file's path"#),
+        ("GPU_MANAGER_COLLECTIVE_TIMEOUT", "30", r#""30" is not a time with its unit"#),
+        ("GPU_MANAGER_COLLECTIVE_TIMEOUT", "0s", "collective_timeout: 0ns is less than 1ms"),
         ("GPU_MANAGER_CHECK", " 42 ", "fresh 255."),
     ];
     for (name, value, expected) in cases {
@@ -56,6 +60,38 @@ fn the_environment_is_read_as_people_type_it() {
     assert!(checking.contains("host, 1 devices"), "{checking}");
     let both = child.run("", &[("GPU_MANAGER_BACKEND", "cuda"), ("GPU_MANAGER_CHECK", "1")]);
     assert!(both.contains("checking mode needs the host backend"), "{both}");
+}
+
+#[test]
+fn the_description_has_the_settings_in_force() {
+    let child = Child::running(|_| {
+        let gpu = GpuDeviceManager::new(Config::default().host_memory(1 << 30));
+        println!("{}", gpu.describe().unwrap().split_whitespace().collect::<Vec<_>>().join(" "));
+    });
+    for (name, value, shown) in [
+        ("GPU_MANAGER_COLLECTIVE_TIMEOUT", " 1.5 Min ", "1m 30s"),
+        ("GPU_MANAGER_COLLECTIVE_TIMEOUT", "10M", "10m"),
+        ("GPU_MANAGER_HOST_MEMORY", "2GiB", "1.0 GiB"),
+        ("GPU_MANAGER_MEMORY_LIMIT", "", "not set"),
+        ("GPU_MANAGER_SGEMM", "TF32", "tf32"),
+        ("GPU_MANAGER_SYNC", "On", "1"),
+        ("GPU_MANAGER_SYNC", "false", "0"),
+        ("GPU_MANAGER_TRACE", "My Trace.JSON\r", r#""My Trace.JSON""#),
+    ] {
+        let output = child.run("", &[("GPU_MANAGER_BACKEND", "host"), (name, value)]);
+        assert!(output.contains(&format!("{name} {shown}")), "{name}={value:?}: {output}");
+        assert!(output.contains("backend: host devices: 0: host CPU, 1.0 GiB"), "{output}");
+    }
+}
+
+#[test]
+fn the_page_of_settings_lists_every_one() {
+    let (text, page) =
+        (host_manager(1).describe().unwrap(), include_str!("../../docs/settings.md"));
+    let names: Vec<_> =
+        text.split_whitespace().filter(|word| word.starts_with("GPU_MANAGER_")).collect();
+    assert_eq!(names.len(), page.matches("| `GPU_MANAGER_").count());
+    names.iter().for_each(|name| assert!(page.contains(&format!("| `{name}` |")), "{name}"));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The benchmarks and peers that need a GPU.
 
 mod accuracy;
+mod all_reduce;
 pub mod allocators;
 mod bare;
 pub mod child;
@@ -15,6 +16,7 @@ mod multipliers;
 mod overlap;
 mod pytorch;
 mod step;
+mod tracing;
 mod weights;
 
 use std::path::PathBuf;
@@ -51,7 +53,7 @@ pub struct GpuOptions {
     /// Take one sample of this contender, for the process that started this one.
     #[arg(long, hide = true)]
     pub child: Option<String>,
-    /// The weights that a child loads.
+    /// The weights that a child loads, or the ids of its ranks.
     #[arg(long, hide = true)]
     file: Option<PathBuf>,
 }
@@ -65,6 +67,7 @@ pub fn run(
     let device = &manager.device(0)?;
     match name {
         Name::Accuracy => accuracy::run(device, report),
+        Name::AllReduce => all_reduce::run(report),
         Name::Copy => copy::run(manager, options, report),
         Name::Cudarc => interop::run(device, report),
         Name::Gemm => gemm::run(options.gpu.shapes.as_deref(), options.gpu.precision, report),
@@ -73,6 +76,7 @@ pub fn run(
         Name::Launch => launch::run(device, report),
         Name::Overlap => overlap::run(device, report),
         Name::Step => step::run(device, report),
+        Name::Tracing => tracing::run(report),
         Name::Weights => weights::run(report),
         Name::Alloc | Name::HostGemm | Name::Scale | Name::Soak => {
             bail!("it is not for a GPU alone")

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use cublas_sys::{cublasAtomicsMode_t, cublasHandle_t, cublasOperation_t, cublasPointerMode_t};
 
+use super::components;
 use super::context::{Context, Object};
 use super::epilogue::Epilogues;
 use super::lt::Plans;
@@ -66,12 +67,7 @@ const SMALL_PRODUCT: usize = 1 << 30;
 
 /// The major, minor and patch version of the cuBLAS that is linked.
 pub(super) fn version() -> [i32; 3] {
-    [0, 1, 2].map(|which| {
-        let mut value = 0;
-        // SAFETY: `value` is writable, and `which` is a `libraryPropertyType`.
-        unsafe { cublasGetProperty(which, &mut value) };
-        value
-    })
+    components::properties(cublasGetProperty)
 }
 
 #[inline]

@@ -8,16 +8,18 @@ use std::sync::Arc;
 use cust::sys::{self, CUdevice, CUdevice_attribute, CUmemPool_attribute};
 
 use super::blas::{self, Blas};
+use super::components::{dotted, driver_version};
 use super::context::{Context, Object};
 use super::epilogue::Epilogues;
 use super::handle::PlainHandle;
 use super::module::CudaModule;
+use super::nccl::{self, NcclLink};
 use super::queue::{CudaQueue, CudaSignal};
 use super::status::cu;
 use super::{attribute, nvrtc, ordinal};
 use crate::backend::{
-    Address, Capabilities, Driver, Handle, Health, Library, MemoryInfo, Module, Pinned, Queue,
-    Signal,
+    Address, Capabilities, Driver, GroupId, Handle, Health, Library, Link, Membership, MemoryInfo,
+    Module, Pinned, Queue, Signal,
 };
 use crate::error::{Error, Result};
 use crate::process::life;
@@ -38,24 +40,17 @@ impl CudaDriver {
             ));
         }
         let context = Context::retain(device, health)?;
-        let (mut least_priority, mut greatest, mut version) = (0, 0, 0);
+        let (mut least_priority, mut greatest) = (0, 0);
         // SAFETY: the outputs are writable.
-        unsafe {
-            context.call(|| {
-                cu!(cuCtxGetStreamPriorityRange(&raw mut least_priority, &raw mut greatest))
-            })?;
-            context.call(|| cu!(cuDriverGetVersion(&raw mut version)))?;
-        }
-        let [major, minor, patch] = blas::version();
+        context.call(|| unsafe {
+            cu!(cuCtxGetStreamPriorityRange(&raw mut least_priority, &raw mut greatest))
+        })?;
+        let ((major, minor), cublas) = (driver_version()?, dotted(blas::version()));
         let is_hopper =
             attribute(device, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                 >= 9;
         let capabilities = Capabilities {
-            versions: format!(
-                "driver for CUDA {}.{}, cuBLAS {major}.{minor}.{patch}",
-                version / 1000,
-                version % 1000 / 10
-            ),
+            versions: format!("driver for CUDA {major}.{minor}, cuBLAS {cublas}"),
             highest_priority: least_priority.abs_diff(greatest),
             // The sizes that cuBLAS's manual recommends.
             workspace_bytes: if is_hopper { 32 << 20 } else { 4 << 20 },
@@ -87,10 +82,9 @@ impl Driver for CudaDriver {
         Ok(Box::new(self.context.enter()?))
     }
 
-    fn halt(&self, cause: String) {
+    fn halt(&self) {
         // SAFETY: it takes no arguments. If it fails, the context runs nothing any more.
         _ = self.context.call(|| unsafe { cu!(cuCtxSynchronize()) });
-        self.context.health.lose(cause);
     }
 
     fn create_queue(&self, priority: u32) -> Result<Arc<dyn Queue>> {
@@ -171,6 +165,14 @@ impl Driver for CudaDriver {
     unsafe fn load_module(&self, image: &[u8]) -> Result<Box<dyn Module>> {
         // SAFETY: the caller vouches for the image.
         Ok(Box::new(unsafe { CudaModule::load(&self.context, image) }?))
+    }
+
+    fn new_group_id(&self) -> Result<GroupId> {
+        nccl::new_id(&self.context)
+    }
+
+    fn join(&self, member: &Membership) -> Result<Option<Box<dyn Link>>> {
+        Ok(NcclLink::join(&self.context, member)?.map(|link| Box::new(link) as _))
     }
 }
 

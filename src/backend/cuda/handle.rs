@@ -4,34 +4,37 @@ use std::ffi::{c_char, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use super::blas;
 use super::context::{Context, Object};
 use super::library::functions;
 use super::status::{failure, text_at};
+use super::{blas, components};
 use crate::backend::{GemmCall, Handle, Library, Queue, Touch};
 use crate::error::{Error, Result};
 
 type Raw = *mut c_void;
 
 functions! {
-    Lt from "cuBLASLt" in super::lt::files();
+    Lt from "cuBLASLt" of "cuBLAS" in super::lt::files();
     cublasLtCreate(*mut Raw) -> i32;
     cublasLtDestroy(Raw) -> i32;
+    cublasLtGetProperty(i32, *mut i32) -> i32;
 }
 
 functions! {
-    Cudnn from "cuDNN" in ["libcudnn.so.9", "libcudnn.so.8"].map(String::from);
+    Cudnn from "cuDNN" of "cuDNN 9" in ["libcudnn.so.9", "libcudnn.so.8"].map(String::from);
     cudnnCreate(*mut Raw) -> i32;
     cudnnDestroy(Raw) -> i32;
+    cudnnGetProperty(i32, *mut i32) -> i32;
     cudnnSetStream(Raw, Raw) -> i32;
     cudnnGetErrorString(i32) -> *const c_char;
 }
 
 functions! {
     // CUDA 12 and 13 both ship version 12.
-    Cusparse from "cuSPARSE" in ["libcusparse.so.12".to_owned()];
+    Cusparse from "cuSPARSE" of "the CUDA toolkit" in ["libcusparse.so.12".to_owned()];
     cusparseCreate(*mut Raw) -> i32;
     cusparseDestroy(Raw) -> i32;
+    cusparseGetProperty(i32, *mut i32) -> i32;
     cusparseSetStream(Raw, Raw) -> i32;
     cusparseSetPointerMode(Raw, i32) -> i32;
     cusparseGetErrorString(i32) -> *const c_char;
@@ -48,6 +51,7 @@ struct Api {
     set_stream: Option<Named<unsafe extern "C" fn(Raw, Raw) -> i32>>,
     set_pointer_mode: Option<Named<unsafe extern "C" fn(Raw, i32) -> i32>>,
     text: unsafe extern "C" fn(i32) -> *const c_char,
+    property: unsafe extern "C" fn(i32, *mut i32) -> i32,
 }
 
 impl Api {
@@ -64,6 +68,7 @@ impl Api {
                 set_stream: Some(named!(Cudnn.cudnnSetStream)),
                 set_pointer_mode: None,
                 text: Cudnn::get()?.cudnnGetErrorString,
+                property: Cudnn::get()?.cudnnGetProperty,
             },
             Library::Cusparse => Self {
                 create: named!(Cusparse.cusparseCreate),
@@ -71,6 +76,7 @@ impl Api {
                 set_stream: Some(named!(Cusparse.cusparseSetStream)),
                 set_pointer_mode: Some(named!(Cusparse.cusparseSetPointerMode)),
                 text: Cusparse::get()?.cusparseGetErrorString,
+                property: Cusparse::get()?.cusparseGetProperty,
             },
             Library::Cublas | Library::CublasLt => Self {
                 create: named!(Lt.cublasLtCreate),
@@ -78,6 +84,7 @@ impl Api {
                 set_stream: None,
                 set_pointer_mode: None,
                 text: blas::cublasGetStatusName,
+                property: Lt::get()?.cublasLtGetProperty,
             },
         })
     }
@@ -91,6 +98,10 @@ impl Api {
         let text = unsafe { text_at((self.text)(code)) };
         Err(context.explain(failure(function, code, text, function == self.create.0)))
     }
+}
+
+pub(super) fn version(library: Library) -> Result<[i32; 3]> {
+    Ok(components::properties(Api::of(library)?.property))
 }
 
 pub(super) struct PlainHandle {

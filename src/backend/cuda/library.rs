@@ -5,14 +5,17 @@ use std::error::Error as _;
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::life;
 
+/// A library's name, and what to install to get it.
+type Name = (&'static str, &'static str);
+
 pub(super) struct Loaded {
-    name: &'static str,
+    name: Name,
     file: String,
     library: &'static libloading::Library,
 }
 
-fn missing(library: &'static str, tried: String) -> Error {
-    ErrorKind::MissingLibrary { library, tried }.into()
+fn missing((library, package): Name, tried: String) -> Error {
+    ErrorKind::MissingLibrary { library, tried, package }.into()
 }
 
 fn reason(error: &libloading::Error) -> String {
@@ -21,13 +24,13 @@ fn reason(error: &libloading::Error) -> String {
 
 impl Loaded {
     /// Loads the first of `files` that the system's loader finds.
-    pub(super) fn open(name: &'static str, files: &[String]) -> Result<Self> {
+    pub(super) fn open(name: Name, files: &[String]) -> Result<Self> {
         let mut tried = Vec::new();
         for file in files {
             // SAFETY: these are NVIDIA's libraries, whose initialisers are safe to run.
             match unsafe { libloading::Library::new(file) } {
                 Ok(library) => {
-                    log::debug!("loaded {name} from {file}");
+                    log::debug!("loaded {} from {file}", name.0);
                     life::watch_exit(file);
                     return Ok(Self {
                         name,
@@ -54,7 +57,7 @@ impl Loaded {
 
 /// Declares a table of a library's functions, whose `get()` loads it once.
 macro_rules! functions {
-    ($table:ident from $name:literal in $files:expr; $($function:ident($($argument:ty),*) -> $result:ty;)*) => {
+    ($table:ident from $name:literal of $package:literal in $files:expr; $($function:ident($($argument:ty),*) -> $result:ty;)*) => {
         #[allow(non_snake_case)]
         struct $table {
             $($function: unsafe extern "C" fn($($argument),*) -> $result,)*
@@ -64,7 +67,7 @@ macro_rules! functions {
             fn get() -> $crate::Result<&'static Self> {
                 static TABLE: std::sync::OnceLock<$crate::Result<$table>> = std::sync::OnceLock::new();
                 let load = || {
-                    let library = $crate::backend::cuda::library::Loaded::open($name, &$files)?;
+                    let library = $crate::backend::cuda::library::Loaded::open(($name, $package), &$files)?;
                     // SAFETY: the signatures are those of the library's header.
                     Ok(Self { $($function: unsafe { library.get(stringify!($function)) }?,)* })
                 };
@@ -82,11 +85,13 @@ mod tests {
     #[test]
     fn a_missing_library_or_symbol_lists_what_was_tried() {
         let files = ["libabsent.so.9".to_owned(), "libabsent.so.8".to_owned()];
-        let text = Loaded::open("Absent", &files).err().unwrap().to_string();
+        let text = Loaded::open(("Absent", "its toolkit"), &files).err().unwrap().to_string();
         assert!(text.starts_with("Absent could not be loaded; tried libabsent.so.9 ("), "{text}");
         assert!(text.contains("No such file") && text.contains(", libabsent.so.8 ("), "{text}");
+        assert!(text.contains("; install its toolkit, and put"), "{text}");
 
-        let libc = Loaded::open("libc", &[files[0].clone(), "libc.so.6".to_owned()]).unwrap();
+        let libc =
+            Loaded::open(("libc", "glibc"), &[files[0].clone(), "libc.so.6".to_owned()]).unwrap();
         // SAFETY: the function does not exist, so its type does not matter.
         let text = unsafe { libc.get::<extern "C" fn()>("absent") }.unwrap_err().to_string();
         assert!(text.contains("tried absent in libc.so.6"), "{text}");

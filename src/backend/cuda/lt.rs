@@ -20,7 +20,7 @@ pub(super) fn files() -> [String; 1] {
 }
 
 functions! {
-    Lt from "cuBLASLt" in files();
+    Lt from "cuBLASLt" of "cuBLAS" in files();
     cublasLtMatmulDescCreate(*mut Raw, i32, i32) -> i32;
     cublasLtMatmulDescDestroy(Raw) -> i32;
     cublasLtMatmulDescSetAttribute(Raw, i32, *const c_void, usize) -> i32;

@@ -4,6 +4,7 @@
 //! many statuses into one. Its `sys` layer is, through [`status`].
 
 mod blas;
+pub(super) mod components;
 mod context;
 mod driver;
 mod epilogue;
@@ -11,6 +12,7 @@ mod handle;
 mod library;
 mod lt;
 mod module;
+mod nccl;
 mod nvml;
 mod nvrtc;
 mod queue;
@@ -20,7 +22,7 @@ use std::sync::Arc;
 
 use cust::sys::{CUdevice, CUdevice_attribute, CUuuid};
 
-use self::status::{cu, text_in};
+use self::status::{NO_DEVICE, cu, text_in};
 use super::{Driver, Health, Platform, Properties};
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::life;
@@ -31,23 +33,52 @@ pub(super) struct CudaPlatform {
 
 impl CudaPlatform {
     pub(super) fn start() -> Result<Self> {
-        let mut count = 0;
-        // SAFETY: `count` is writable.
-        let started = unsafe {
-            cu!(cuInit(0)).check().and_then(|()| cu!(cuDeviceGetCount(&raw mut count)).check())
-        };
-        let cause = match started {
-            Ok(()) if count > 0 => {
-                life::watch_exit("cuInit");
-                return Ok(Self { count: count as u32 });
-            }
-            Ok(()) => "the driver shows none".to_owned(),
-            Err(error) => error.to_string(),
-        };
-        let visible = std::env::var_os("CUDA_VISIBLE_DEVICES");
-        let hint =
-            visible.map_or(String::new(), |value| format!(" (CUDA_VISIBLE_DEVICES is {value:?})"));
-        Err(ErrorKind::NoDevice { cause: cause + &hint }.into())
+        let count = count_devices().map_err(|cause| {
+            let visible = std::env::var_os("CUDA_VISIBLE_DEVICES");
+            let hint = visible.map(|value| format!(" (CUDA_VISIBLE_DEVICES is {value:?})"));
+            ErrorKind::NoDevice { cause: cause + &hint.unwrap_or_default() }
+        })?;
+        life::watch_exit("cuInit");
+        Ok(Self { count })
+    }
+}
+
+/// Starts the driver. An error is the cause, and what to do about it.
+fn count_devices() -> Result<u32, String> {
+    let explain = |error: Error| match *error.kind() {
+        ErrorKind::Driver { code, .. } => format!("{error}; {}", remedy(code)),
+        _ => error.to_string(),
+    };
+    let mut count = 0;
+    // SAFETY: `count` is writable.
+    unsafe {
+        cu!(cuInit(0)).check().map_err(explain)?;
+        cu!(cuDeviceGetCount(&raw mut count)).check().map_err(explain)?;
+    }
+    let ((major, minor), [linked, ..]) =
+        (components::driver_version().map_err(explain)?, blas::version());
+    if count == 0 {
+        Err(format!("the driver shows none; {}", remedy(NO_DEVICE)))
+    } else if major < linked {
+        Err(format!(
+            "the driver is for CUDA {major}.{minor}, and this program links cuBLAS {linked}; update the driver, or build with an older toolkit"
+        ))
+    } else {
+        Ok(count as u32)
+    }
+}
+
+/// What to do when the driver does not start with this status.
+fn remedy(code: i32) -> &'static str {
+    match code {
+        34 => {
+            "the toolkit's stub stands in for the driver: take its stubs folder off LD_LIBRARY_PATH"
+        }
+        NO_DEVICE => "check that nvidia-smi lists a GPU, and start a container with `--gpus all`",
+        802 => "start the services that the machine needs, such as nvidia-fabricmanager",
+        803 => "the driver's library and its kernel module differ: reboot after an update",
+        804 => "take CUDA's compat folder off LD_LIBRARY_PATH, and update the driver",
+        _ => "see what nvidia-smi says",
     }
 }
 

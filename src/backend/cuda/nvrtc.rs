@@ -16,7 +16,8 @@ const COMPILATION_FAILED: i32 = 6;
 type Program = *mut c_void;
 
 functions! {
-    Nvrtc from "NVRTC" in [format!("libnvrtc.so.{}", blas::version()[0])];
+    Nvrtc from "NVRTC" of "the CUDA toolkit" in [format!("libnvrtc.so.{}", blas::version()[0])];
+    nvrtcVersion(*mut i32, *mut i32) -> i32;
     nvrtcGetErrorString(i32) -> *const c_char;
     nvrtcCreateProgram(*mut Program, *const c_char, *const c_char, i32, *const *const c_char, *const *const c_char) -> i32;
     nvrtcDestroyProgram(*mut Program) -> i32;
@@ -96,6 +97,13 @@ impl Nvrtc {
             }
         }
     }
+}
+
+pub(super) fn version() -> Result<String> {
+    let (nvrtc, mut major, mut minor) = (Nvrtc::get()?, 0, 0);
+    // SAFETY: the outputs are writable.
+    nvrtc.check("nvrtcVersion", unsafe { (nvrtc.nvrtcVersion)(&mut major, &mut minor) })?;
+    Ok(format!("{major}.{minor}"))
 }
 
 /// Gives an image for `device`'s own architecture, unless `options` name another.

@@ -13,6 +13,7 @@ use cust::sys;
 use crate::error::{Error, ErrorKind, Result};
 
 pub(super) const OUT_OF_MEMORY: i32 = 2;
+pub(super) const NO_DEVICE: i32 = 100;
 pub(super) const NOT_FOUND: i32 = 500;
 pub(super) const NOT_READY: i32 = 600;
 /// After one of these the context is unusable until the process ends.

@@ -36,9 +36,15 @@ impl Core {
         }
     }
 
+    /// Waits for the work that is running.
+    pub(super) fn halt(&self) {
+        drop(self.running.write());
+    }
+
     pub(super) fn lose(&self, cause: String) -> Error {
-        let _quiet = self.running.write();
-        self.health.lose(cause)
+        let lost = self.health.lose(cause);
+        self.halt();
+        lost
     }
 }
 

@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::collective::{self, HostLink};
 use super::device::HostDevice;
 use super::gemm;
 use super::queue::HostQueue;
 use super::signal::{HostSignal, Recorded};
 use crate::backend::{
-    ALIGNMENT, Address, Capabilities, Driver, GemmCall, Handle, Library, MemoryInfo, Module,
-    Pinned, Queue, Signal, Touch, own,
+    ALIGNMENT, Address, Capabilities, Driver, GemmCall, GroupId, Handle, Library, Link, Membership,
+    MemoryInfo, Module, Pinned, Queue, Signal, Touch, own,
 };
 use crate::check::Live;
 use crate::error::{Error, Result};
@@ -49,8 +50,8 @@ impl Driver for HostDriver {
         Ok(Box::new(()))
     }
 
-    fn halt(&self, cause: String) {
-        self.device.core.lose(cause);
+    fn halt(&self) {
+        self.device.core.halt();
     }
 
     fn create_queue(&self, _priority: u32) -> Result<Arc<dyn Queue>> {
@@ -111,6 +112,15 @@ impl Driver for HostDriver {
 
     unsafe fn load_module(&self, _image: &[u8]) -> Result<Box<dyn Module>> {
         needs_gpu("modules; use Kernel::from_closure")
+    }
+
+    fn new_group_id(&self) -> Result<GroupId> {
+        self.device.call("new_group_id").map(|()| collective::new_id())
+    }
+
+    fn join(&self, member: &Membership) -> Result<Option<Box<dyn Link>>> {
+        self.device.call("join")?;
+        Ok(HostLink::join(&self.device, member)?.map(|link| Box::new(link) as _))
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
+use super::collective::Meeting;
 use super::device::Core;
 use crate::error::Result;
 use crate::process;
@@ -23,6 +24,7 @@ pub(super) enum Item {
     /// Users' code, which may block.
     Callback(Box<dyn FnOnce() + Send>),
     Wait(Position),
+    Meet(Arc<Meeting>),
 }
 
 /// The first `count` items of a lane.
@@ -60,6 +62,7 @@ pub(super) enum Head {
     /// An item is running, and ends at this position.
     Running(Position),
     Waiting(Position),
+    Meeting(Arc<Meeting>),
 }
 
 pub(super) struct Lane {
@@ -132,6 +135,9 @@ impl Lane {
         let awaited = match state.items.front() {
             None => return Head::Empty,
             Some(Item::Wait(position)) => position.clone(),
+            Some(Item::Meet(meeting)) if !meeting.is_over() => {
+                return Head::Meeting(meeting.clone());
+            }
             Some(_) => return Head::Ready,
         };
         drop(state);
@@ -149,6 +155,7 @@ impl Lane {
             Item::Chore(chore) => chore(),
             Item::Callback(callback) if self.core.health.check_not_lost().is_ok() => callback(),
             Item::Callback(callback) => drop(callback),
+            Item::Meet(meeting) => meeting.wait_for(Duration::MAX),
             Item::Wait(position) => {
                 position.wait();
                 // What follows would pass off the results of skipped work as good.

@@ -4,6 +4,7 @@
 //! it does on a GPU. In checking mode the lanes have no threads, and [`check`] runs them.
 
 mod check;
+mod collective;
 mod device;
 mod driver;
 mod gemm;

@@ -9,6 +9,7 @@ use std::{mem, ptr, slice};
 use parking_lot::Mutex;
 
 use super::check::{Clock, Detector};
+use super::collective::Meeting;
 use super::device::HostDevice;
 use super::kernel::HostFunction;
 use super::lane::{Item, Lane, Position, QUEUE_LIMIT, Work};
@@ -52,10 +53,14 @@ impl HostQueue {
     fn prepare(&self, function: &'static str) -> Result<Option<Arc<Recording>>> {
         self.device.call(function)?;
         let recording = self.recording.lock().clone();
-        if recording.is_none() && self.device.checking.is_none() {
-            self.lane.ensure_thread()?;
+        if recording.is_none() {
+            self.ensure_thread()?;
         }
         Ok(recording)
+    }
+
+    fn ensure_thread(&self) -> Result<()> {
+        if self.device.checking.is_none() { self.lane.ensure_thread() } else { Ok(()) }
     }
 
     fn prepare_live(&self, function: &'static str) -> Result<()> {
@@ -104,6 +109,11 @@ impl HostQueue {
             }
         }
         Ok(())
+    }
+
+    /// Later work waits for other ranks.
+    pub(super) fn meet(&self, meeting: Arc<Meeting>) -> Result<()> {
+        self.prepare_live("collective").map(|()| self.push(Item::Meet(meeting)))
     }
 
     fn now(&self) -> Moment {
@@ -178,10 +188,13 @@ impl Queue for HostQueue {
     }
 
     unsafe fn free(&self, address: Address) -> Result<()> {
-        self.prepare_live("free")?;
+        // A lost device still takes memory back. Its work is skipped, so there is no race to look for.
+        let is_lost = self.device.core.health.check_not_lost().is_err();
+        if is_lost { self.ensure_thread() } else { self.prepare_live("free") }?;
         let allocation = self.device.memory.take(address)?;
-        let touch = Touch::write(address, allocation.share.bytes);
-        self.note("free", &[touch], None)?;
+        if !is_lost {
+            self.note("free", &[Touch::write(address, allocation.share.bytes)], None)?;
+        }
         self.push(Item::Chore(match &self.device.checking {
             Some(checking) => checking.freed(allocation),
             None => Box::new(move || drop(allocation)),

@@ -59,6 +59,11 @@ impl Checking {
         self.schedule.expect_callback(position)
     }
 
+    /// Runs one item of any lane that is ready, and tells whether there was one.
+    pub(super) fn stir(&self) -> bool {
+        self.schedule.stir()
+    }
+
     pub(super) fn poll(&self, moment: &Moment) -> bool {
         let done = self.schedule.poll(&moment.position);
         if done {

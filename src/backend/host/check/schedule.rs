@@ -3,6 +3,8 @@
 //! A waiter runs its own lane and what that lane waits for, so a consumer that lacks a wait overtakes
 //! its producer. By the seed, steps of other lanes are mixed in.
 //!
+//! A lane that waits for other ranks makes all of their work run, in any order.
+//!
 //! Callbacks are the exception, as a program may block in one or wait for one by its own means. Each
 //! runs on a thread, and is waited for only during [`PATIENCE`]. One that nothing waits for is run
 //! once the program has left the backend alone for that long, or after [`MOST_DELAYS`] times as long
@@ -16,6 +18,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 
+use super::super::collective::Meeting;
 use super::super::lane::{Head, Item, Lane, Position};
 use crate::error::Result;
 use crate::process;
@@ -64,8 +67,12 @@ impl Schedule {
     pub(super) fn finish(&self, target: &Position) {
         let mut state = self.visit();
         while !target.is_done() {
-            if let Some(running) = advance(&mut state, target) {
-                MutexGuard::unlocked(&mut state, || running.wait());
+            if let Some(obstacle) = advance(&mut state, target) {
+                MutexGuard::unlocked(&mut state, || match obstacle {
+                    Obstacle::Callback(running) => running.wait(),
+                    // A rank that queues its call in the meantime posts nothing until it is run.
+                    Obstacle::Ranks(meeting) => meeting.wait_for(Duration::from_millis(1)),
+                });
             }
         }
     }
@@ -79,6 +86,13 @@ impl Schedule {
             }
         }
         target.is_done()
+    }
+
+    pub(super) fn stir(&self) -> bool {
+        let mut state = self.state.lock();
+        let is_ready = |lane: &&Arc<Lane>| matches!(lane.head(), Head::Ready);
+        let ready: Vec<_> = state.active.iter().filter(is_ready).cloned().collect();
+        state.random.choice(ready).map(|lane| step(&mut state, lane)).is_some()
     }
 
     pub(super) fn expect_callback(self: &Arc<Self>, position: Position) -> Result<()> {
@@ -103,8 +117,13 @@ impl Drop for Schedule {
     }
 }
 
-/// Takes one step towards `target`, or gives the running callback that stands in the way.
-fn advance(state: &mut MutexGuard<'_, State>, target: &Position) -> Option<Position> {
+enum Obstacle {
+    Callback(Position),
+    Ranks(Arc<Meeting>),
+}
+
+/// Takes one step towards `target`, or gives what stands in the way.
+fn advance(state: &mut MutexGuard<'_, State>, target: &Position) -> Option<Obstacle> {
     if state.random.u8(..8) < state.mixing && !state.active.is_empty() {
         let count = state.active.len() as u64;
         let index = state.random.u64(..count) as usize;
@@ -118,7 +137,11 @@ fn advance(state: &mut MutexGuard<'_, State>, target: &Position) -> Option<Posit
     loop {
         match lane.head() {
             Head::Waiting(awaited) => lane = awaited.lane,
-            Head::Running(running) => return Some(running),
+            Head::Running(running) => return Some(Obstacle::Callback(running)),
+            Head::Meeting(meeting) => {
+                MutexGuard::unlocked(state, || meeting.hasten());
+                return (!meeting.is_over()).then_some(Obstacle::Ranks(meeting));
+            }
             Head::Ready | Head::Empty => break,
         }
     }

@@ -1,6 +1,9 @@
 //! The singleton: which devices are open, and which one is current.
 
-use std::collections::BTreeMap;
+mod describe;
+mod state;
+mod trace;
+
 use std::fmt;
 use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -9,8 +12,9 @@ use std::sync::{Arc, OnceLock};
 use bytemuck::Pod;
 use parking_lot::Mutex;
 
-use crate::backend::{self, Library, Platform, Properties};
-use crate::config::{Backend, Config, Settings};
+use self::state::State;
+use crate::backend::{Library, Properties};
+use crate::config::{Backend, Config};
 use crate::device::{OpenDevice, Selection};
 use crate::error::{ErrorKind, Result};
 use crate::memory::DeviceSlice;
@@ -31,62 +35,6 @@ pub struct GpuDeviceManager {
 
 const NOT_CHOSEN: u64 = u64::MAX;
 
-#[derive(Default)]
-struct State {
-    config: Config,
-    settings: Option<Settings>,
-    platform: Option<Arc<dyn Platform>>,
-    devices: Devices,
-}
-
-/// Releases its devices when it is dropped.
-#[derive(Default)]
-struct Devices(BTreeMap<u32, Arc<DeviceCore>>);
-
-impl Devices {
-    fn release(&mut self) -> Result<()> {
-        std::mem::take(&mut self.0)
-            .values()
-            .map(|device| device.release())
-            .fold(Ok(()), Result::and)
-    }
-}
-
-impl Drop for Devices {
-    fn drop(&mut self) {
-        if let Err(error) = self.release() {
-            log::error!("releasing a dropped manager failed: {error}");
-        }
-    }
-}
-
-impl State {
-    fn settings(&mut self) -> Result<&Settings> {
-        let settings = self.settings.take().map_or_else(|| self.config.resolve(), Ok)?;
-        Ok(self.settings.insert(settings))
-    }
-
-    fn platform(&mut self) -> Result<Arc<dyn Platform>> {
-        if let Some(platform) = &self.platform {
-            return Ok(platform.clone());
-        }
-        let platform = backend::start(self.settings()?)?;
-        Ok(self.platform.insert(platform.into()).clone())
-    }
-
-    fn open(&mut self, manager: u64, id: u32) -> Result<Arc<DeviceCore>> {
-        if let Some(device) = self.devices.0.get(&id) {
-            return device.open.health.check().map(|()| device.clone());
-        }
-        let platform = self.platform()?;
-        Selection::Id(id).resolve(&*platform)?;
-        let device =
-            DeviceCore::start(OpenDevice::open(manager, &*platform, id, self.settings()?)?)?;
-        self.devices.0.insert(id, device.clone());
-        Ok(device)
-    }
-}
-
 impl GpuDeviceManager {
     /// The process's manager.
     pub fn instance() -> &'static Self {
@@ -98,23 +46,14 @@ impl GpuDeviceManager {
     /// managers cannot be mixed.
     pub fn new(config: Config) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
-        let state = Disposed::new(Mutex::new(State { config, ..State::default() }));
+        let state = Disposed::new(Mutex::new(State::new(config)));
         Self { id: NEXT.fetch_add(1, Relaxed), chosen: AtomicU64::new(NOT_CHOSEN), state }
     }
 
     /// Replaces the manager's settings. It is an error once a device is open.
     #[track_caller]
     pub fn configure(&self, config: Config) -> Result<()> {
-        api("configure", || {
-            let mut state = self.state.lock();
-            if !state.devices.0.is_empty() {
-                let reason =
-                    "a device is open: configure before init_device, or after release_device";
-                return Err(ErrorKind::InUse { reason }.into());
-            }
-            *state = State { settings: Some(config.resolve()?), config, ..State::default() };
-            Ok(())
-        })
+        api("configure", || self.state.lock().configure(config))
     }
 
     /// The backend that the settings choose.
@@ -139,7 +78,8 @@ impl GpuDeviceManager {
     /// handles. Calling it again is fine, and [`init_device`](Self::init_device) may follow.
     ///
     /// Objects from before keep what they own alive and are safe to drop, but new work on them is an
-    /// error. If a device was lost, this reports it, and has still released it.
+    /// error. If a device was lost or a trace could not be written, this reports it, and has still
+    /// released the device.
     #[track_caller]
     pub fn release_device(&self) -> Result<()> {
         api("release_device", || {
@@ -207,7 +147,7 @@ impl GpuDeviceManager {
     }
 
     fn current(&self) -> Result<Arc<DeviceCore>> {
-        let device = self.state.lock().devices.0.get(&self.cur_device_id()).cloned();
+        let device = self.state.lock().devices.open.get(&self.cur_device_id()).cloned();
         device.ok_or_else(|| ErrorKind::NotInitialized.into())
     }
 

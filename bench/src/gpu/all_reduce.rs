@@ -1,0 +1,122 @@
+//! `all-reduce`: the host's time to issue one, beside the bare call on a communicator as NCCL makes it
+//! by default.
+//!
+//! Each rank is a process on device 0, which NCCL takes for a machine. They take turns on the GPU, so
+//! the time to completion says nothing.
+
+use std::ffi::c_void;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{fs, ptr, thread};
+
+use anyhow::{Result, ensure};
+use gpu_device_manager::Device;
+use gpu_device_manager::collective::{Communicator, CommunicatorId, Reduction};
+
+use super::{BARE, bare, child};
+use crate::race::{Race, Results, US, median, time_each};
+use crate::report::{Report, Unit};
+
+const LEN: usize = 256;
+const BATCH: usize = 32;
+const ROUNDS: usize = 60;
+
+type Raw = *mut c_void;
+
+#[repr(C)]
+struct UniqueId([u8; 128]);
+
+pub fn run(report: &Report) -> Result<()> {
+    for size in [1, 2] {
+        let folder = tempfile::tempdir()?;
+        let start = |rank: u32| {
+            let mut command =
+                child::command("all-reduce", &format!("{rank}/{size}"), Some(folder.path()))?;
+            let network =
+                [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1"), ("NCCL_RAS_ENABLE", "0")];
+            child::samples(command.envs(network).env("NCCL_HOSTID", rank.to_string()))
+        };
+        let samples = thread::scope(|scope| {
+            (1..size).for_each(|rank| _ = scope.spawn(move || start(rank)));
+            start(0)
+        })?;
+        let (ours, theirs) = samples.split_at(ROUNDS);
+        let results = Results(vec![(US, ours.to_vec()), (BARE, theirs.to_vec())]);
+        report.case(&format!("1 KiB, size {size}"), Unit::Microseconds, &results)?;
+        let extra: Vec<f64> = ours.iter().zip(theirs).map(|(ours, theirs)| ours - theirs).collect();
+        report.note(&format!(
+            "ours takes {:.2} us more, as the median of the rounds",
+            median(&extra) * 1e6
+        ))?;
+    }
+    Ok(())
+}
+
+/// An id of rank 0's, by way of a file.
+fn shared_id(device: &Device, rank: u32, path: &Path) -> Result<CommunicatorId> {
+    if rank == 0 {
+        fs::write(path, CommunicatorId::new(device)?.to_bytes())?;
+    }
+    let start = Instant::now();
+    loop {
+        if let Ok(bytes) = fs::read(path).unwrap_or_default().try_into() {
+            return Ok(CommunicatorId::from_bytes(bytes));
+        }
+        ensure!(start.elapsed() < Duration::from_secs(60), "rank 0 has written no id");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// One rank's samples: ours, and then the bare ones.
+pub fn samples(place: &str, folder: &Path) -> Result<Vec<f64>> {
+    let (rank, size) = place.split_once('/').unwrap_or_default();
+    let (rank, size, manager) = (rank.parse()?, size.parse()?, crate::manager());
+    let (device, ones) = (manager.device(0)?, [1.0f32; LEN]);
+    let ranks =
+        Communicator::new(&device, rank, size, &shared_id(&device, rank, &folder.join(US))?)?;
+    let stream = device.default_stream()?;
+    let (input, mut output) = (stream.upload(&ones)?, stream.alloc_zeroed(LEN)?);
+
+    let their_stream = bare::stream()?;
+    let their_input = bare::Memory::holding(&their_stream, &ones)?;
+    let their_output = bare::Memory::new(&their_stream, size_of_val(&ones))?;
+    let (id, mut comm) =
+        (UniqueId(shared_id(&device, rank, &folder.join(BARE))?.to_bytes()), ptr::null_mut());
+    type Init = unsafe extern "C" fn(*mut Raw, i32, UniqueId, i32) -> i32;
+    type AllReduce = unsafe extern "C" fn(u64, u64, usize, i32, i32, Raw, Raw) -> i32;
+    // SAFETY: these are the types of NCCL's header, and the communicator above keeps it loaded.
+    let all_reduce = unsafe {
+        let nccl = libloading::Library::new("libnccl.so.2")?;
+        let status = nccl.get::<Init>("ncclCommInitRank")?(&mut comm, size as i32, id, rank as i32);
+        ensure!(status == 0, "ncclCommInitRank gave {status}");
+        *nccl.get::<AllReduce>("ncclAllReduce")?
+    };
+
+    let results = Race::new()
+        .enter(US, || {
+            let issue =
+                || Ok(ranks.all_reduce_into(&stream, &mut output, &input, Reduction::Sum)?);
+            time_each(BATCH, issue)
+                .and_then(|seconds| Ok(stream.synchronize().map(|()| seconds)?))
+        })
+        .enter(BARE, || {
+            const FLOAT: i32 = 7;
+            const SUM: i32 = 0;
+            let (from, to, on) =
+                (their_input.address, their_output.address, their_stream.cu_stream());
+            let seconds = time_each(BATCH, || {
+                // SAFETY: both buffers have this length, and only this stream uses them.
+                let status = unsafe { all_reduce(from, to, LEN, FLOAT, SUM, comm, on.cast()) };
+                ensure!(status == 0, "ncclAllReduce gave {status}");
+                Ok(())
+            });
+            bare::synchronize(&their_stream).and(seconds)
+        })
+        .run(ROUNDS)?;
+
+    let mut theirs = [0.0f32; LEN];
+    their_output.read(&their_stream, 0, &mut theirs)?;
+    let expected = [size as f32; LEN];
+    ensure!(theirs == expected && *stream.download(&output)?.wait()? == expected, "a sum is wrong");
+    Ok(results.0.into_iter().flat_map(|(_, samples)| samples).collect())
+}

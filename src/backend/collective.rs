@@ -1,0 +1,112 @@
+//! Work among ranks, as it crosses the seam.
+
+use std::time::Duration;
+
+use super::{Queue, Touch};
+use crate::error::Result;
+
+/// What the ranks of one communicator find each other by. It is as long as NCCL's.
+pub(crate) type GroupId = [u8; 128];
+
+/// One rank's place in a group. `rank` is below `size`, which fits an `i32`.
+#[derive(Clone, Copy)]
+pub(crate) struct Membership {
+    pub(crate) id: GroupId,
+    pub(crate) rank: u32,
+    pub(crate) size: u32,
+    pub(crate) limit: Duration,
+}
+
+/// How the ranks' values are combined, element by element. Integers wrap round.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// The sum.
+    Sum,
+    /// The product.
+    Product,
+    /// The least value.
+    Min,
+    /// The greatest value.
+    Max,
+    /// The sum divided by the number of ranks. Integers are rounded towards zero.
+    Mean,
+}
+
+/// The element types that are reduced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NumberType {
+    I8,
+    U8,
+    I32,
+    U32,
+    I64,
+    U64,
+    F16,
+    Bf16,
+    F32,
+    F64,
+}
+
+impl NumberType {
+    pub(crate) fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 => 1,
+            Self::F16 | Self::Bf16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Collective {
+    AllReduce(NumberType, Reduction),
+    ReduceScatter(NumberType, Reduction),
+    Broadcast {
+        root: u32,
+    },
+    AllGather,
+    /// The input goes to one rank, and the output comes from one, in the same step.
+    Transfer {
+        to: Option<u32>,
+        from: Option<u32>,
+    },
+}
+
+impl Collective {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce(..) => "all_reduce",
+            Self::ReduceScatter(..) => "reduce_scatter",
+            Self::Broadcast { .. } => "broadcast",
+            Self::AllGather => "all_gather",
+            Self::Transfer { from: None, .. } => "send",
+            Self::Transfer { to: None, .. } => "receive",
+            Self::Transfer { .. } => "send_receive",
+        }
+    }
+}
+
+/// A checked call: its ranks exist, and its lengths fit its kind. In place, both sides are the same.
+#[derive(Clone, Copy)]
+pub(crate) struct CollectiveCall {
+    pub(crate) kind: Collective,
+    pub(crate) input: Touch,
+    pub(crate) output: Touch,
+}
+
+/// A rank's link to the others. Its calls are issued, and run, one after another.
+pub(crate) trait Link: Send + Sync {
+    /// This may block until the other ranks call too. After a failure the link is of no more use.
+    ///
+    /// # Safety
+    /// As for [`Queue`]. The ranks in this process make matching calls.
+    unsafe fn issue(&self, queue: &dyn Queue, call: &CollectiveCall) -> Result<()>;
+    /// A failure that queued work has met, and waits on.
+    fn check(&self) -> Result<()>;
+    /// For a lost device: cuts short the queued work, and an `issue` that blocks on another thread.
+    fn abort(&self);
+    /// Leaves the group, once the rank's work is done or aborted. This ends within the time limit.
+    fn close(&self);
+}

@@ -1,0 +1,142 @@
+//! Where the ranks of one group join, and leave letters for each other.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::super::check::Checking;
+use crate::backend::{GroupId, Membership};
+use crate::error::{Error, Result};
+
+/// The groups that ranks may still join.
+static FORMING: Mutex<BTreeMap<GroupId, Arc<Hub>>> = Mutex::new(BTreeMap::new());
+
+pub(in super::super) fn new_id() -> GroupId {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    // NCCL's ids have an address family here after eight bytes, so it refuses these.
+    let mut words = [0; 16];
+    (words[0], words[2]) = (NEXT.fetch_add(1, Relaxed), std::process::id().into());
+    let id = bytemuck::cast::<[u64; 16], GroupId>(words);
+    FORMING.lock().insert(id, Arc::default());
+    id
+}
+
+/// A rank's input at one call.
+pub(super) type Letter = Arc<Vec<u8>>;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(in super::super) enum Topic {
+    /// A rank's part in a call of all ranks.
+    Share,
+    /// What a rank sends, and that the other has come to receive it.
+    Values,
+    Request,
+}
+
+#[derive(Default)]
+pub(in super::super) struct Hub {
+    state: Mutex<State>,
+    news: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    members: BTreeMap<u32, Member>,
+    /// By sender, topic and addressee, oldest first.
+    letters: BTreeMap<((u32, Topic), u32), VecDeque<Letter>>,
+}
+
+struct Member {
+    has_left: bool,
+    checking: Weak<Checking>,
+}
+
+impl Hub {
+    /// `None` if the time runs out. Either way the id is spent, as NCCL's is.
+    pub(super) fn join(
+        member: &Membership,
+        checking: Option<&Arc<Checking>>,
+    ) -> Result<Option<Arc<Self>>> {
+        let hub = FORMING.lock().get(&member.id).cloned().ok_or_else(|| {
+            Error::invalid("the id is spent, or not from this process: the host backend joins only the devices of one process")
+        })?;
+        let (mut state, checking) =
+            (hub.state.lock(), checking.map_or(Weak::new(), Arc::downgrade));
+        state.members.insert(member.rank, Member { has_left: false, checking });
+        hub.news.notify_all();
+        let is_short = |state: &mut State| state.members.len() < member.size as usize;
+        hub.news.wait_while_for(&mut state, is_short, member.limit);
+        FORMING.lock().remove(&member.id);
+        if is_short(&mut state) {
+            state.members.remove(&member.rank);
+            return Ok(None);
+        }
+        drop(state);
+        Ok(Some(hub))
+    }
+
+    pub(super) fn leave(&self, rank: u32) {
+        self.state.lock().members.entry(rank).and_modify(|member| member.has_left = true);
+        self.news.notify_all();
+    }
+
+    pub(super) fn post(&self, rank: u32, addressees: &[(u32, Topic)], letter: Letter) {
+        let mut state = self.state.lock();
+        for &(addressee, topic) in addressees {
+            state.letters.entry(((rank, topic), addressee)).or_default().push_back(letter.clone());
+        }
+        self.news.notify_all();
+    }
+}
+
+/// A stream's wait for letters.
+pub(in super::super) struct Meeting {
+    pub(super) hub: Arc<Hub>,
+    pub(super) rank: u32,
+    pub(super) senders: Vec<(u32, Topic)>,
+}
+
+impl Meeting {
+    /// Whether all letters are there, or else the rank whose leaving means that they never will be.
+    fn outcome(&self, state: &State) -> Result<bool, u32> {
+        let is_missing = |sender: &&(u32, Topic)| {
+            state.letters.get(&(**sender, self.rank)).is_none_or(VecDeque::is_empty)
+        };
+        let mut missing = self.senders.iter().filter(is_missing).map(|sender| sender.0).peekable();
+        if missing.peek().is_none() {
+            return Ok(true);
+        }
+        missing.chain([self.rank]).find(|rank| state.members[rank].has_left).map_or(Ok(false), Err)
+    }
+
+    pub(in super::super) fn is_over(&self) -> bool {
+        self.outcome(&self.hub.state.lock()) != Ok(false)
+    }
+
+    pub(in super::super) fn wait_for(&self, time: Duration) {
+        let is_waiting = |state: &mut State| self.outcome(state) == Ok(false);
+        self.hub.news.wait_while_for(&mut self.hub.state.lock(), is_waiting, time);
+    }
+
+    /// In checking mode, runs the ranks' work until the wait is over or none is ready.
+    pub(in super::super) fn hasten(&self) {
+        let members = |state: &State| -> Vec<_> {
+            state.members.values().filter_map(|member| member.checking.upgrade()).collect()
+        };
+        let ranks = members(&self.hub.state.lock());
+        while !self.is_over() && ranks.iter().filter(|checking| checking.stir()).count() > 0 {}
+    }
+
+    /// Takes the letters, in the order of the senders, once the wait is over.
+    pub(super) fn collect(&self) -> Result<Vec<Letter>, String> {
+        let mut state = self.hub.state.lock();
+        self.outcome(&state)
+            .map_err(|gone| format!("rank {} waited for rank {gone}, which has left", self.rank))?;
+        let take =
+            |sender: &(u32, Topic)| state.letters.get_mut(&(*sender, self.rank))?.pop_front();
+        Ok(self.senders.iter().filter_map(take).collect())
+    }
+}

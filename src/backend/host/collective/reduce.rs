@@ -1,0 +1,69 @@
+//! The arithmetic of reductions. Ranks are taken in order, so all of them get the same bits.
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+use super::hub::Letter;
+use crate::backend::{NumberType, Reduction};
+
+/// Sets `output` to the reduction of the letters' elements from the byte `offset` on.
+pub(super) fn run(
+    (number, reduction): (NumberType, Reduction),
+    letters: &[Letter],
+    offset: usize,
+    output: &mut [u8],
+) {
+    macro_rules! integer {
+        ($type:ty) => {
+            each::<$type>(letters, offset, output, |values| match reduction {
+                Reduction::Sum => values.fold(0, <$type>::wrapping_add),
+                Reduction::Product => values.fold(1, <$type>::wrapping_mul),
+                Reduction::Min => values.fold(<$type>::MAX, <$type>::min),
+                Reduction::Max => values.fold(<$type>::MIN, <$type>::max),
+                Reduction::Mean => {
+                    (i128::from(values.fold(0, <$type>::wrapping_add)) / letters.len() as i128)
+                        as $type
+                }
+            })
+        };
+    }
+    macro_rules! float {
+        ($type:ty, $narrow:expr) => {
+            each::<$type>(letters, offset, output, |values| {
+                let values = values.map(f64::from);
+                $narrow(match reduction {
+                    Reduction::Sum => values.sum(),
+                    Reduction::Product => values.product(),
+                    Reduction::Min => values.fold(f64::NAN, f64::min),
+                    Reduction::Max => values.fold(f64::NAN, f64::max),
+                    Reduction::Mean => values.sum::<f64>() / letters.len() as f64,
+                })
+            })
+        };
+    }
+    match number {
+        NumberType::I8 => integer!(i8),
+        NumberType::U8 => integer!(u8),
+        NumberType::I32 => integer!(i32),
+        NumberType::U32 => integer!(u32),
+        NumberType::I64 => integer!(i64),
+        NumberType::U64 => integer!(u64),
+        NumberType::F16 => float!(f16, f16::from_f64),
+        NumberType::Bf16 => float!(bf16, bf16::from_f64),
+        NumberType::F32 => float!(f32, |value: f64| value as f32),
+        NumberType::F64 => float!(f64, |value: f64| value),
+    }
+}
+
+fn each<T: Pod>(
+    letters: &[Letter],
+    offset: usize,
+    output: &mut [u8],
+    combine: impl Fn(&mut dyn Iterator<Item = T>) -> T,
+) {
+    let size = size_of::<T>();
+    for (start, result) in (offset..).step_by(size).zip(output.chunks_exact_mut(size)) {
+        let read = |letter: &Letter| bytemuck::pod_read_unaligned(&letter[start..start + size]);
+        result.copy_from_slice(bytemuck::bytes_of(&combine(&mut letters.iter().map(read))));
+    }
+}

@@ -1,0 +1,153 @@
+//! A rank, from joining its group until it leaves.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use parking_lot::Mutex;
+
+use super::CommunicatorId;
+use super::roll::Seat;
+use super::watchdog::{Watchdog, Watched};
+use crate::backend::{Collective, CollectiveCall, Membership, Touch};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Region;
+use crate::order::{Access, History, Operation, Resource};
+use crate::process::entry::{Disposed, api};
+use crate::stream::{Device, Stream};
+
+/// One rank of a group of devices. See the [module](super) for an example.
+///
+/// Its operations go on any stream of its device, and are ordered like any other. All ranks make the
+/// same calls in the same order, and they run in that order. A call can block until the other ranks
+/// make it too, so give each rank a thread of its own. A capture cannot hold one.
+///
+/// A rank that [waits too long](crate::Config::collective_timeout) in an operation loses its device,
+/// as after a kernel's fault: every wait gives the cause, and no wrong result is delivered.
+/// `release_device` and `init_device` then give a device that works.
+///
+/// Dropping it waits for its operations.
+pub struct Communicator(Disposed<Rank>);
+
+struct Rank {
+    watched: Arc<Watched>,
+    /// Held for the length of a call.
+    seat: Mutex<Seat>,
+    turns: Arc<Turns>,
+    watchdog: Option<Watchdog>,
+}
+
+/// Each operation writes it, which keeps them in order across streams.
+struct Turns(History);
+
+impl Resource for Turns {
+    fn history(&self) -> &History {
+        &self.0
+    }
+}
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        self.turns.0.settle();
+        self.watchdog = None;
+        self.watched.link.close();
+        log::debug!(
+            "device {}: rank {} has left",
+            self.watched.device.id(),
+            self.watched.member.rank
+        );
+    }
+}
+
+impl Communicator {
+    /// Joins the group `id` as `rank`, from 0 to below `size`, and waits until all ranks have.
+    ///
+    /// Each rank needs a device of its own. If they do not all come within the
+    /// [time limit](crate::Config::collective_timeout), this is an error and the device stays usable.
+    #[track_caller]
+    pub fn new(device: &Device, rank: u32, size: u32, id: &CommunicatorId) -> Result<Self> {
+        api("Communicator::new", || {
+            let open = &device.core().open;
+            open.health.check()?;
+            if size > i32::MAX as u32 {
+                return Err(Error::overflow(format!("{size} ranks; the most is 2³¹ − 1")));
+            }
+            check_rank(rank, size)?;
+            let limit = open.settings.collective_timeout;
+            let member = Membership { id: id.0, rank, size, limit };
+            log::debug!("device {}: rank {rank} of {size} waits for the others", open.id());
+            let join =
+                || open.driver.join(&member)?.ok_or_else(|| ErrorKind::Timeout { limit }.into());
+            let (seat, link) = Seat::take(open, &member, join)?;
+            let mut joined = Rank {
+                watched: Arc::new(Watched::new(open.clone(), member, link)),
+                seat: Mutex::new(seat),
+                turns: Arc::new(Turns(History::new(open.clone(), None))),
+                watchdog: None,
+            };
+            joined.watchdog = Some(Watchdog::start(&joined.watched)?);
+            log::info!("device {}: joined as rank {rank} of {size}", open.id());
+            Ok(Self(Disposed::new(joined)))
+        })
+    }
+
+    /// This rank's number.
+    pub fn rank(&self) -> u32 {
+        self.0.watched.member.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> u32 {
+        self.0.watched.member.size
+    }
+
+    /// Queues a checked operation that reads `input` and writes `output`, of which it has one at least.
+    #[inline]
+    pub(super) fn submit(
+        &self,
+        stream: &Stream,
+        kind: Collective,
+        input: Option<Region<'_>>,
+        output: Option<Region<'_>>,
+    ) -> Result<()> {
+        let (Rank { watched, seat, turns, .. }, timeline) = (&*self.0, stream.timeline());
+        timeline.refuse_capture(
+            "it cannot hold a collective, whose replays would have no time limit",
+        )?;
+        let touch = |region: Option<Region<'_>>, write| {
+            region.map_or(Touch::NOTHING, |region| region.touch(write))
+        };
+        let call = CollectiveCall { kind, input: touch(input, false), output: touch(output, true) };
+        let turn = Access::new(turns, true);
+        let accesses = &mut [
+            turn,
+            input.map_or(turn, |input| input.access(false)),
+            output.map_or(turn, |output| output.access(true)),
+        ];
+        let size = ByteSize(call.input.bytes.max(call.output.bytes) as u64);
+        let name = format_args!("{} of {size}", kind.name());
+        let seat = seat.lock();
+        watched.call(kind.name(), || {
+            let done = timeline.submit(Operation::named(&name).among_ranks(), accesses, |queue| {
+                seat.announce(&call)?;
+                // SAFETY: both sides are declared, and the call matches those of this process's ranks.
+                unsafe { watched.link.issue(queue, &call) }
+                    .map_err(|error| watched.fail(kind.name(), &error))
+            });
+            done.map(|(count, ())| timeline.point(count))
+        })
+    }
+}
+
+pub(super) fn check_rank(rank: u32, size: u32) -> Result<()> {
+    match rank < size {
+        true => Ok(()),
+        false => Err(Error::invalid(format!("rank {rank} is out of range: the size is {size}"))),
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} of {} on {}", self.rank(), self.size(), self.0.watched.device)
+    }
+}

@@ -1,0 +1,136 @@
+//! The ranks of a group that are in this process, and the check that their calls match.
+//!
+//! Such ranks can reach each other's buffers, so a call with another length could write out of bounds.
+//! The first rank to make a call announces it to the others, which must then make the same.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use crate::backend::{Collective, CollectiveCall, GroupId, Membership};
+use crate::device::OpenDevice;
+use crate::error::{Error, Result};
+
+static ROLLS: Mutex<BTreeMap<GroupId, Weak<Mutex<Roll>>>> = Mutex::new(BTreeMap::new());
+
+struct Roll {
+    size: u32,
+    /// Each rank's manager and device.
+    ranks: BTreeMap<u32, (u64, u32)>,
+    /// For each rank and channel, the calls that it has yet to make, and who made them first.
+    announced: BTreeMap<(u32, Channel), VecDeque<(u32, Signature)>>,
+}
+
+/// Calls on one channel match in their order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Channel {
+    All,
+    Pair { from: u32, to: u32 },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Signature(Collective, usize);
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(kind, bytes) = *self;
+        match kind {
+            Collective::AllReduce(number, reduction)
+            | Collective::ReduceScatter(number, reduction) => {
+                write!(f, "{} ({reduction:?}) of {} {number:?}", kind.name(), bytes / number.size())
+            }
+            Collective::Broadcast { root } => {
+                write!(f, "broadcast of {bytes} bytes from rank {root}")
+            }
+            Collective::AllGather => write!(f, "all_gather of {bytes} bytes"),
+            Collective::Transfer { .. } => write!(f, "a transfer of {bytes} bytes"),
+        }
+    }
+}
+
+/// One rank's entry in its roll.
+pub(super) struct Seat {
+    roll: Arc<Mutex<Roll>>,
+    rank: u32,
+    /// The other ranks in this process, once all have joined.
+    neighbours: BTreeSet<u32>,
+}
+
+impl Seat {
+    /// Enters the rank, has it `join` the others, and strikes it out if that fails.
+    pub(super) fn take<L>(
+        device: &OpenDevice,
+        member: &Membership,
+        join: impl FnOnce() -> Result<L>,
+    ) -> Result<(Self, L)> {
+        let Membership { id, rank, size, .. } = *member;
+        let mut rolls = ROLLS.lock();
+        rolls.retain(|_, roll| roll.strong_count() > 0);
+        let roll = rolls.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
+            Arc::new(Mutex::new(Roll { size, ranks: BTreeMap::new(), announced: BTreeMap::new() }))
+        });
+        rolls.insert(id, Arc::downgrade(&roll));
+        drop(rolls);
+        roll.lock().enter(rank, size, device)?;
+        let link = join().inspect_err(|_| _ = roll.lock().ranks.remove(&rank))?;
+        let neighbours = roll.lock().ranks.keys().copied().filter(|&other| other != rank).collect();
+        Ok((Self { roll, rank, neighbours }, link))
+    }
+
+    /// Refuses a call that does not match, and leaves no trace of it.
+    #[inline]
+    pub(super) fn announce(&self, call: &CollectiveCall) -> Result<()> {
+        if self.neighbours.is_empty() {
+            return Ok(());
+        }
+        let (rank, announced) = (self.rank, &mut self.roll.lock().announced);
+        let transfer = |bytes| Signature(Collective::Transfer { to: None, from: None }, bytes);
+        let parts = match call.kind {
+            Collective::Transfer { to, from } => [
+                to.map(|to| (Channel::Pair { from: rank, to }, transfer(call.input.bytes))),
+                from.map(|from| (Channel::Pair { from, to: rank }, transfer(call.output.bytes))),
+            ],
+            kind => [Some((Channel::All, Signature(kind, call.input.bytes))), None],
+        };
+        for (channel, ours) in parts.into_iter().flatten() {
+            if let Some((other, theirs)) = announced.get(&(rank, channel)).and_then(VecDeque::front)
+                && *theirs != ours
+            {
+                return Err(Error::invalid(format!(
+                    "the ranks' calls differ: rank {rank} asks for {ours}, where rank {other} has queued {theirs}"
+                )));
+            }
+        }
+        for (channel, ours) in parts.into_iter().flatten() {
+            if announced.get_mut(&(rank, channel)).and_then(VecDeque::pop_front).is_none() {
+                let takes_part = |other: &&u32| match channel {
+                    Channel::All => true,
+                    Channel::Pair { from, to } => [from, to].contains(other),
+                };
+                for &other in self.neighbours.iter().filter(takes_part) {
+                    announced.entry((other, channel)).or_default().push_back((rank, ours));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Roll {
+    fn enter(&mut self, rank: u32, size: u32, device: &OpenDevice) -> Result<()> {
+        let place = (device.manager, device.id());
+        let problem = if size != self.size {
+            format!("the size is {size}, but another rank gave {}", self.size)
+        } else if self.ranks.contains_key(&rank) {
+            format!("rank {rank} has joined with this id already")
+        } else if let Some((other, _)) = self.ranks.iter().find(|entry| *entry.1 == place) {
+            format!("{device} is rank {other} already: each rank needs a device of its own")
+        } else {
+            self.ranks.insert(rank, place);
+            return Ok(());
+        };
+        Err(Error::invalid(problem))
+    }
+}

@@ -1,0 +1,111 @@
+//! What a manager's lock guards: its settings, its backend, and its open devices.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::backend::{self, Platform};
+use crate::config::{Config, Settings};
+use crate::device::{OpenDevice, Selection};
+use crate::diagnostics::TraceFile;
+use crate::error::{ErrorKind, Result};
+use crate::stream::DeviceCore;
+
+pub(super) struct State {
+    config: Config,
+    settings: Option<Settings>,
+    platform: Option<Arc<dyn Platform>>,
+    pub(super) devices: Devices,
+}
+
+impl State {
+    pub(super) fn new(config: Config) -> Self {
+        Self { config, settings: None, platform: None, devices: Devices::default() }
+    }
+
+    pub(super) fn configure(&mut self, config: Config) -> Result<()> {
+        if !self.devices.open.is_empty() {
+            let reason = "a device is open: configure before init_device, or after release_device";
+            return Err(ErrorKind::InUse { reason }.into());
+        }
+        (self.settings, self.config, self.platform) = (Some(config.resolve()?), config, None);
+        Ok(())
+    }
+
+    pub(super) fn settings(&mut self) -> Result<&Settings> {
+        let settings = self.settings.take().map_or_else(|| self.config.resolve(), Ok)?;
+        Ok(self.settings.insert(settings))
+    }
+
+    pub(super) fn platform(&mut self) -> Result<Arc<dyn Platform>> {
+        if let Some(platform) = &self.platform {
+            return Ok(platform.clone());
+        }
+        let platform = backend::start(self.settings()?)?;
+        Ok(self.platform.insert(platform.into()).clone())
+    }
+
+    pub(super) fn open(&mut self, manager: u64, id: u32) -> Result<Arc<DeviceCore>> {
+        if let Some(device) = self.devices.open.get(&id) {
+            return device.open.health.check().map(|()| device.clone());
+        }
+        let (platform, settings) = (self.platform()?, self.settings()?.clone());
+        Selection::Id(id).resolve(&*platform)?;
+        let trace = match (&self.devices.trace, &settings.trace) {
+            (None, Some(path)) if self.devices.open.is_empty() => Some(TraceFile::open(path)?),
+            (running, _) => running.clone(),
+        };
+        let open = OpenDevice::open(manager, &*platform, id, settings)?;
+        trace.iter().try_for_each(|file| open.start_trace(file))?;
+        let device = DeviceCore::start(open)?;
+        device.memory.trace();
+        self.devices.open.insert(id, device.clone());
+        self.devices.trace = trace;
+        Ok(device)
+    }
+}
+
+/// The open devices and their trace. Dropping this releases them.
+#[derive(Default)]
+pub(super) struct Devices {
+    pub(super) open: BTreeMap<u32, Arc<DeviceCore>>,
+    trace: Option<Arc<TraceFile>>,
+}
+
+impl Devices {
+    pub(super) fn start_trace(&mut self, path: &Path) -> Result<()> {
+        if self.trace.is_some() {
+            return Err(ErrorKind::InUse { reason: "a trace is running: stop it first" }.into());
+        }
+        let file = self.trace.insert(TraceFile::open(path)?);
+        let start = |device: &Arc<DeviceCore>| {
+            device.open.start_trace(file).map(|()| device.memory.trace())
+        };
+        self.open.values().try_for_each(start).inspect_err(|_| drop(self.stop_trace()))
+    }
+
+    /// Traces no more work. The result waits for the work that was traced, and completes the file.
+    pub(super) fn stop_trace(&mut self) -> impl FnOnce() -> Result<()> + use<> {
+        self.open.values().for_each(|device| device.open.stop_trace());
+        let (file, devices) = (self.trace.take(), self.open.clone());
+        move || {
+            let Some(file) = file else { return Ok(()) };
+            let waits = devices.values().map(|device| device.memory.timelines.synchronize());
+            waits.fold(Ok(()), Result::and).and(file.flush())
+        }
+    }
+
+    pub(super) fn release(&mut self) -> Result<()> {
+        let devices = std::mem::take(&mut self.open);
+        let released = devices.values().map(|device| device.release()).fold(Ok(()), Result::and);
+        released.and(self.trace.take().map_or(Ok(()), |file| file.flush()))
+    }
+}
+
+impl Drop for Devices {
+    fn drop(&mut self) {
+        if let Err(error) = self.release() {
+            log::error!("releasing a dropped manager failed: {error}");
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Ranks that never come, stall or die. Without the time limit, each of these tests hangs.
+
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{mem, thread};
+
+use gpu_device_manager::collective::{Communicator, Reduction};
+use gpu_device_manager::{ErrorKind, Result};
+
+use super::group::{Rank, in_groups};
+use crate::common::*;
+
+/// Joining must fit in it too, and NCCL takes seconds for that.
+const LIMIT: Duration = Duration::from_secs(if cfg!(feature = "cuda") { 12 } else { 1 });
+
+#[test]
+fn a_rank_that_never_comes_is_an_error_and_the_device_stays_usable() {
+    in_groups(&[2, 2], LIMIT, |me| {
+        if me.rank as usize == me.group {
+            me.id();
+            me.hear("the end");
+            return;
+        }
+        let error = me.join().unwrap_err();
+        assert!(matches!(error.kind(), ErrorKind::Timeout { limit: LIMIT, .. }), "{error}");
+        assert_fails(Err::<(), _>(error), "Communicator::new: the other ranks did not come within");
+        assert_works(&me.rig.stream);
+        me.tell("the end", &[]);
+    });
+}
+
+/// What the rank that is left sees, and that it can start again.
+fn survive(me: &Rank, ranks: Communicator, spare_bytes: usize) {
+    let (Rank { rig, .. }, (unrun, dropped)) = (me, mpsc::channel::<()>());
+    let (free, spare) =
+        (rig.device.stats().unwrap().free, rig.stream.alloc::<u8>(spare_bytes).unwrap());
+    let mut values = rig.filled(4, 1.0f32);
+    let step = || -> Result<()> {
+        ranks.all_reduce(&rig.stream, &mut values, Reduction::Sum)?;
+        rig.stream.callback(move || unrun.send(()).unwrap())?;
+        // The first product loads kernels, for which the driver may wait for the device.
+        let squared = product(&rig.stream, 2, &values, &values)?;
+        rig.other().download(&squared)?.wait().map(drop)
+    };
+    let error = { step }().unwrap_err();
+    println!("group {}: {error}", me.group);
+    assert!(matches!(error.kind(), ErrorKind::DeviceLost { .. }), "{error}");
+    let cause = assert_fails(rig.stream.synchronize(), "all_reduce failed on rank 0 of 2: ");
+    // NCCL notices a closed connection by itself.
+    assert!(cause.contains("did not come within") || cause.contains("nccl"), "{cause}");
+    assert_fails(rig.gpu.copy_device_mem_to_host(&mut [0.0; 4], &values), "device lost");
+    assert_eq!(dropped.recv_timeout(PATIENCE), Err(mpsc::RecvTimeoutError::Disconnected));
+
+    drop((ranks, values, spare));
+    assert_fails(rig.gpu.release_device(), "all_reduce failed on rank 0 of 2");
+    rig.gpu.init_device().unwrap();
+    assert_works(&rig.gpu.default_stream().unwrap());
+    let now_free = || rig.gpu.device(0).unwrap().stats().unwrap().free;
+    eventually(|| spare_bytes == 0 || now_free() > free - spare_bytes as u64 / 2);
+}
+
+#[test]
+fn a_rank_that_stalls_or_dies_loses_the_others_their_device() {
+    in_groups(&[2; 4], LIMIT, |me| {
+        // Before a first operation NCCL waits on the host, and after one on the device.
+        let (is_connected, dies) = (me.group & 1 == 1, me.group & 2 == 2);
+        let ranks = me.join().unwrap();
+        if is_connected {
+            let mut values = me.rig.filled(4, 1.0f32);
+            ranks.all_reduce(&me.rig.stream, &mut values, Reduction::Sum).unwrap();
+            assert_all(&me.rig.get(&values), 2.0);
+        }
+        if me.rank == 0 {
+            me.tell("ready", &[]);
+            me.hear("gone");
+            survive(&me, ranks, if me.group == 1 { 12 << 30 } else { 0 });
+            return me.tell("the end", &[]);
+        }
+        me.hear("ready");
+        me.tell("gone", &[]);
+        if !dies {
+            me.hear("the end");
+        }
+        mem::forget((ranks, me));
+    });
+}
+
+#[test]
+fn the_work_before_an_operation_does_not_count_against_the_limit() {
+    in_groups(&[2, 2], LIMIT, |me| {
+        let (ranks, mut values) = (me.join().unwrap(), me.rig.filled(4, 1u32));
+        ranks.all_reduce(&me.rig.stream, &mut values, Reduction::Sum).unwrap();
+        // On its own stream, or on one that it waits for.
+        let slow = if me.group == 0 { me.rig.stream.clone() } else { me.rig.other() };
+        slow.callback(|| thread::sleep(LIMIT * 5 / 4)).unwrap();
+        slow.fill(&mut values, 3).unwrap();
+        ranks.all_reduce(&me.rig.stream, &mut values, Reduction::Sum).unwrap();
+        assert_all(&me.rig.get(&values), 6);
+    });
+}

@@ -1,0 +1,6 @@
+//! Collectives: their results, their order, and ranks that fail.
+
+mod failures;
+mod group;
+mod one_process;
+mod results;
