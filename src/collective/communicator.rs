@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
 use bytesize::ByteSize;
 use parking_lot::Mutex;
 
@@ -118,22 +119,24 @@ impl Communicator {
             region.map_or(Touch::NOTHING, |region| region.touch(write))
         };
         let call = CollectiveCall { kind, input: touch(input, false), output: touch(output, true) };
-        let turn = Access::new(turns, true);
-        let accesses = &mut [
-            turn,
-            input.map_or(turn, |input| input.access(false)),
-            output.map_or(turn, |output| output.access(true)),
-        ];
+        // Each history once, or the operation could not take the short way.
+        let is_written = |input: &Region<'_>| {
+            output.is_some_and(|output| Arc::ptr_eq(output.block, input.block))
+        };
+        let mut accesses = ArrayVec::<_, 3>::from_iter([Access::new(turns, true)]);
+        accesses.extend(input.filter(|input| !is_written(input)).map(|input| input.access(false)));
+        accesses.extend(output.map(|output| output.access(true)));
         let size = ByteSize(call.input.bytes.max(call.output.bytes) as u64);
         let name = format_args!("{} of {size}", kind.name());
         let seat = seat.lock();
         watched.call(kind.name(), || {
-            let done = timeline.submit(Operation::named(&name).among_ranks(), accesses, |queue| {
-                seat.announce(&call)?;
-                // SAFETY: both sides are declared, and the call matches those of this process's ranks.
-                unsafe { watched.link.issue(queue, &call) }
-                    .map_err(|error| watched.fail(kind.name(), &error))
-            });
+            let done =
+                timeline.submit(Operation::named(&name).among_ranks(), &mut accesses, |queue| {
+                    seat.announce(&call)?;
+                    // SAFETY: both sides are declared, and the call matches those of this process's ranks.
+                    unsafe { watched.link.issue(queue, &call) }
+                        .map_err(|error| watched.fail(kind.name(), &error))
+                });
             done.map(|(count, ())| timeline.point(count))
         })
     }

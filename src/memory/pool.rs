@@ -152,8 +152,12 @@ impl Memory {
     }
 
     fn return_freed(&self) -> Result<()> {
-        self.timelines.wait_for_frees()?;
-        self.device.driver.trim()
+        let waited = self.timelines.wait_for_frees();
+        // No wait on a lost device succeeds, but its next opening needs the memory.
+        if self.device.health.check_not_lost().is_err() {
+            self.device.driver.halt();
+        }
+        waited.and(self.device.driver.trim())
     }
 
     /// Returns all memory that nothing uses, pinned memory too, to the system.

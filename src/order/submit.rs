@@ -63,10 +63,10 @@ impl<'a> Operation<'a> {
         Self { is_replay: true, ..self }
     }
 
-    /// It waits for other ranks. It has an event behind it, and one at the count before its own that
+    /// It waits for other ranks. It gets an event behind it, and one at the count before its own that
     /// passes when it starts. See Note [Waiting for ranks].
     pub(crate) fn among_ranks(self) -> Self {
-        Self { is_among_ranks: true, recording: Recording::Now, ..self }
+        Self { is_among_ranks: true, recording: Recording::Soon, ..self }
     }
 }
 
@@ -170,9 +170,8 @@ impl Timeline {
             counts.try_push(history.try_repeat(self, *write)?).ok()?;
         }
         let mut issue = self.issue.lock();
-        if issue.queue.is_none() || (issue.owes_event && !self.has_passed(issue.issued)) {
-            return None;
-        }
+        issue.queue.as_ref()?;
+        self.record_if_due(&mut issue, operation.is_among_ranks).ok()?;
         issue.issued += 1;
         issue.owes_event = operation.recording == Recording::Soon;
         counts.iter_mut().for_each(|count| **count = issue.issued);
@@ -294,13 +293,11 @@ impl Timeline {
         }
         waits.retain(|wait| wait.mark.is_some() && !issue.has_awaited(&wait.point));
         let meets_ranks = |wait: &Wait<'_>| wait.point.timeline.commons.meets_ranks.load(Relaxed);
-        if operation.is_among_ranks || waits.iter().any(meets_ranks) {
+        let awaits_ranks = operation.is_among_ranks || waits.iter().any(meets_ranks);
+        if awaits_ranks {
             self.commons.meets_ranks.store(true, Relaxed);
-            issue.owes_event |= issue.recorded < issue.issued;
         }
-        if issue.owes_event && !self.has_passed(issue.issued) {
-            self.record(&mut issue)?;
-        }
+        self.record_if_due(&mut issue, awaits_ranks)?;
         waits.iter().try_for_each(|wait| self.insert_wait(&mut issue, wait))?;
         if operation.is_among_ranks && !waits.is_empty() {
             issue.issued += 1;
@@ -314,6 +311,13 @@ impl Timeline {
             issue.owes_event |= uses.enter(self, issue.issued, *write);
         }
         Ok(issue)
+    }
+
+    /// Puts an event between the last operation and the next, if either asks for it.
+    #[inline(always)]
+    fn record_if_due(&self, issue: &mut Issue, awaits_ranks: bool) -> Result<()> {
+        let is_due = issue.owes_event || (awaits_ranks && issue.recorded < issue.issued);
+        if is_due && !self.has_passed(issue.issued) { self.record(issue).map(drop) } else { Ok(()) }
     }
 
     fn insert_wait(&self, issue: &mut Issue, wait: &Wait<'_>) -> Result<()> {

@@ -81,7 +81,7 @@ impl DeviceCore {
         drop(stream);
         let result =
             memory.timelines.synchronize().map_err(|error| open.abandon("release", &error));
-        let result = result.and_then(|()| memory.trim());
+        let result = result.and(memory.trim());
         handles.destroy_idle();
         entry::drop_deferred();
         open.stop_trace();

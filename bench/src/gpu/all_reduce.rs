@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use std::{fs, ptr, thread};
 
 use anyhow::{Result, ensure};
+use cudarc::driver::sys;
 use gpu_device_manager::Device;
 use gpu_device_manager::collective::{Communicator, CommunicatorId, Reduction};
 
@@ -19,7 +20,11 @@ use crate::report::{Report, Unit};
 
 const LEN: usize = 256;
 const BATCH: usize = 32;
-const ROUNDS: usize = 60;
+const ROUNDS: usize = 12;
+/// Each communicator has threads of NCCL's, and where they happen to run shifts its time for good.
+const RUNS: usize = 6;
+/// After other work, an all-reduce costs us one more event.
+const CASES: [&str; 2] = ["one after another", "each after a fill"];
 
 type Raw = *mut c_void;
 
@@ -28,28 +33,39 @@ struct UniqueId([u8; 128]);
 
 pub fn run(report: &Report) -> Result<()> {
     for size in [1, 2] {
-        let folder = tempfile::tempdir()?;
-        let start = |rank: u32| {
-            let mut command =
-                child::command("all-reduce", &format!("{rank}/{size}"), Some(folder.path()))?;
-            let network =
-                [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1"), ("NCCL_RAS_ENABLE", "0")];
-            child::samples(command.envs(network).env("NCCL_HOSTID", rank.to_string()))
-        };
-        let samples = thread::scope(|scope| {
-            (1..size).for_each(|rank| _ = scope.spawn(move || start(rank)));
-            start(0)
-        })?;
-        let (ours, theirs) = samples.split_at(ROUNDS);
-        let results = Results(vec![(US, ours.to_vec()), (BARE, theirs.to_vec())]);
-        report.case(&format!("1 KiB, size {size}"), Unit::Microseconds, &results)?;
-        let extra: Vec<f64> = ours.iter().zip(theirs).map(|(ours, theirs)| ours - theirs).collect();
-        report.note(&format!(
-            "ours takes {:.2} us more, as the median of the rounds",
-            median(&extra) * 1e6
-        ))?;
+        let runs = (0..RUNS).map(|_| run_ranks(size)).collect::<Result<Vec<_>>>()?;
+        for (index, case) in CASES.iter().enumerate() {
+            let [ours, theirs] = [2 * index, 2 * index + 1].map(|part| -> Vec<f64> {
+                runs.iter().flat_map(|run| &run[part * ROUNDS..][..ROUNDS]).copied().collect()
+            });
+            let extra: Vec<_> =
+                ours.iter().zip(&theirs).map(|(ours, theirs)| (ours - theirs) * 1e6).collect();
+            let by_run: Vec<_> = extra.chunks(ROUNDS).map(median).collect();
+            let results = Results(vec![(US, ours), (BARE, theirs)]);
+            report.case(&format!("size {size}, {case}"), Unit::Microseconds, &results)?;
+            report.note(&format!(
+                "ours takes {:.2} us more; run by run {by_run:.2?}",
+                median(&extra)
+            ))?;
+        }
     }
     Ok(())
+}
+
+/// Starts a process for each rank, and gives the samples of rank 0.
+fn run_ranks(size: u32) -> Result<Vec<f64>> {
+    let folder = tempfile::tempdir()?;
+    let start = |rank: u32| {
+        let mut command =
+            child::command("all-reduce", &format!("{rank}/{size}"), Some(folder.path()))?;
+        let network =
+            [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1"), ("NCCL_RAS_ENABLE", "0")];
+        child::samples(command.envs(network).env("NCCL_HOSTID", rank.to_string()))
+    };
+    thread::scope(|scope| {
+        (1..size).for_each(|rank| _ = scope.spawn(move || start(rank)));
+        start(0)
+    })
 }
 
 /// An id of rank 0's, by way of a file.
@@ -67,7 +83,7 @@ fn shared_id(device: &Device, rank: u32, path: &Path) -> Result<CommunicatorId> 
     }
 }
 
-/// One rank's samples: ours, and then the bare ones.
+/// One rank's samples. For each case: ours, and then the bare ones.
 pub fn samples(place: &str, folder: &Path) -> Result<Vec<f64>> {
     let (rank, size) = place.split_once('/').unwrap_or_default();
     let (rank, size, manager) = (rank.parse()?, size.parse()?, crate::manager());
@@ -75,7 +91,7 @@ pub fn samples(place: &str, folder: &Path) -> Result<Vec<f64>> {
     let ranks =
         Communicator::new(&device, rank, size, &shared_id(&device, rank, &folder.join(US))?)?;
     let stream = device.default_stream()?;
-    let (input, mut output) = (stream.upload(&ones)?, stream.alloc_zeroed(LEN)?);
+    let (mut input, mut output) = (stream.upload(&ones)?, stream.alloc_zeroed(LEN)?);
 
     let their_stream = bare::stream()?;
     let their_input = bare::Memory::holding(&their_stream, &ones)?;
@@ -92,31 +108,41 @@ pub fn samples(place: &str, folder: &Path) -> Result<Vec<f64>> {
         *nccl.get::<AllReduce>("ncclAllReduce")?
     };
 
-    let results = Race::new()
-        .enter(US, || {
-            let issue =
-                || Ok(ranks.all_reduce_into(&stream, &mut output, &input, Reduction::Sum)?);
-            time_each(BATCH, issue)
-                .and_then(|seconds| Ok(stream.synchronize().map(|()| seconds)?))
-        })
-        .enter(BARE, || {
+    let mut samples = Vec::new();
+    for with_fill in [false, true] {
+        let ours = || {
+            let seconds = time_each(BATCH, || {
+                if with_fill {
+                    stream.fill(&mut input, 1.0)?;
+                }
+                Ok(ranks.all_reduce_into(&stream, &mut output, &input, Reduction::Sum)?)
+            });
+            stream.synchronize()?;
+            seconds
+        };
+        let theirs = || {
             const FLOAT: i32 = 7;
             const SUM: i32 = 0;
             let (from, to, on) =
                 (their_input.address, their_output.address, their_stream.cu_stream());
-            let seconds = time_each(BATCH, || {
-                // SAFETY: both buffers have this length, and only this stream uses them.
-                let status = unsafe { all_reduce(from, to, LEN, FLOAT, SUM, comm, on.cast()) };
+            // SAFETY: both buffers have this length, and only this stream uses them.
+            let seconds = time_each(BATCH, || unsafe {
+                if with_fill {
+                    sys::cuMemsetD32Async(from, 1f32.to_bits(), LEN, on).result()?;
+                }
+                let status = all_reduce(from, to, LEN, FLOAT, SUM, comm, on.cast());
                 ensure!(status == 0, "ncclAllReduce gave {status}");
                 Ok(())
             });
             bare::synchronize(&their_stream).and(seconds)
-        })
-        .run(ROUNDS)?;
+        };
+        let results = Race::new().enter(US, ours).enter(BARE, theirs).run(ROUNDS)?;
+        samples.extend(results.0.into_iter().flat_map(|(_, samples)| samples));
+    }
 
     let mut theirs = [0.0f32; LEN];
     their_output.read(&their_stream, 0, &mut theirs)?;
     let expected = [size as f32; LEN];
     ensure!(theirs == expected && *stream.download(&output)?.wait()? == expected, "a sum is wrong");
-    Ok(results.0.into_iter().flat_map(|(_, samples)| samples).collect())
+    Ok(samples)
 }

@@ -40,7 +40,7 @@ fn survive(me: &Rank, ranks: Communicator, spare_bytes: usize) {
         rig.stream.callback(move || unrun.send(()).unwrap())?;
         // The first product loads kernels, for which the driver may wait for the device.
         let squared = product(&rig.stream, 2, &values, &values)?;
-        rig.other().download(&squared)?.wait().map(drop)
+        rig.device.create_stream()?.download(&squared)?.wait().map(drop)
     };
     let error = { step }().unwrap_err();
     println!("group {}: {error}", me.group);
