@@ -5,7 +5,7 @@ mod recorder;
 mod selection;
 
 pub(crate) use open::OpenDevice;
-pub(crate) use recorder::{Arrow, Recorder, Timer};
+pub(crate) use recorder::{Arrow, Recorder, Slice, Timer};
 pub use selection::Selection;
 
 pub use crate::backend::Properties;

@@ -44,9 +44,8 @@ impl OpenDevice {
         self.is_observed.load(Relaxed)
     }
 
-    #[inline]
     pub(crate) fn recorder(&self) -> Option<Arc<Recorder>> {
-        self.is_observed().then(|| self.recorder.lock().clone())?
+        self.recorder.lock().clone()
     }
 
     pub(crate) fn start_trace(&self, file: &Arc<TraceFile>) -> Result<()> {

@@ -2,6 +2,7 @@
 //!
 //! A device shows as a process, and each of its streams as a thread. Times are in microseconds.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,7 +46,7 @@ impl Recorder {
         }
         let clock = Mutex::new(Clock { anchor: (timer, trace_time()), idle: Vec::new() });
         let recorder = Self { file, process, clock, sampling: Mutex::new(()) };
-        recorder.push(0, json!({ "ph": "M", "name": "process_name", "args": { "name": name } }));
+        recorder.name("process_name", 0, &name);
         Ok(recorder)
     }
 
@@ -70,41 +71,66 @@ impl Recorder {
     }
 
     pub(crate) fn name_stream(&self, stream: u64, name: &str) {
-        self.push(stream, json!({ "ph": "M", "name": "thread_name", "args": { "name": name } }));
+        self.name("thread_name", stream, name);
     }
 
-    pub(crate) fn slice(&self, stream: u64, name: &str, [start, end]: [f64; 2], details: Value) {
-        let (ts, dur) = (rounded(start), rounded(end - start));
-        let mut event =
-            json!({ "ph": "X", "cat": "operation", "name": name, "ts": ts, "dur": dur });
-        event["args"] = details;
-        self.push(stream, event);
+    fn name(&self, what: &str, stream: u64, name: &str) {
+        self.push('M', what, stream, format_args!(r#""args":{{"name":{}}}"#, json!(name)));
+    }
+
+    pub(crate) fn slice(&self, stream: u64, slice: &Slice, [start, end]: [f64; 2]) {
+        let (Slice { name, count, reads, writes, waits }, length) = (slice, end - start);
+        let details = format_args!(
+            r#""operation":{count},"reads":{reads},"writes":{writes},"waits for":{waits}"#
+        );
+        let rest = format_args!(
+            r#""cat":"operation","ts":{start:.3},"dur":{length:.3},"args":{{{details}}}"#
+        );
+        self.push('X', name, stream, rest);
     }
 
     /// One end of an arrow, on the slice that encloses `time`.
-    pub(crate) fn arrow(&self, stream: u64, arrow: &Arrow, is_head: bool, time: f64) {
-        let (Arrow { id, reason }, ts) = (arrow, rounded(time));
-        let mut event = json!({ "ph": "s", "cat": "wait", "name": reason, "id": id, "ts": ts });
-        if is_head {
-            (event["ph"], event["bp"]) = ("f".into(), "e".into());
-        }
-        self.push(stream, event);
+    pub(crate) fn arrow(
+        &self,
+        stream: u64,
+        Arrow { id, reason }: &Arrow,
+        is_head: bool,
+        time: f64,
+    ) {
+        let (phase, binding) = if is_head { ('f', r#","bp":"e""#) } else { ('s', "") };
+        self.push(
+            phase,
+            reason,
+            stream,
+            format_args!(r#""cat":"wait","id":{id},"ts":{time:.3}{binding}"#),
+        );
     }
 
     /// A point of the graph of memory, at the host's time.
-    #[cold]
     pub(crate) fn memory(&self, usage: impl FnOnce() -> (u64, u64)) {
         // One at a time, so that the last point is the latest.
         let _turn = self.sampling.lock();
-        let (in_use, cached) = usage();
-        let (ts, bytes) = (rounded(trace_time()), json!({ "in use": in_use, "cached": cached }));
-        self.push(0, json!({ "ph": "C", "name": "memory", "ts": ts, "args": bytes }));
+        let ((in_use, cached), time) = (usage(), trace_time());
+        let rest = format_args!(r#""ts":{time:.3},"args":{{"in use":{in_use},"cached":{cached}}}"#);
+        self.push('C', "memory", 0, rest);
     }
 
-    fn push(&self, stream: u64, mut event: Value) {
-        (event["pid"], event["tid"]) = (self.process.into(), stream.into());
-        self.file.push(&event);
+    /// Writes the fields in place: building a tree for each event takes longer than a launch.
+    fn push(&self, phase: char, name: &str, stream: u64, rest: fmt::Arguments<'_>) {
+        let (name, process) = (json!(name), self.process);
+        self.file.push(format_args!(
+            r#"{{"ph":"{phase}","name":{name},"pid":{process},"tid":{stream},{rest}}}"#
+        ));
     }
+}
+
+/// An operation. The last three are lists of texts.
+pub(crate) struct Slice {
+    pub(crate) name: String,
+    pub(crate) count: u64,
+    pub(crate) reads: Value,
+    pub(crate) writes: Value,
+    pub(crate) waits: Value,
 }
 
 /// A wait of one stream for another.
@@ -112,9 +138,4 @@ impl Recorder {
 pub(crate) struct Arrow {
     pub(crate) id: u64,
     pub(crate) reason: String,
-}
-
-/// To whole nanoseconds.
-fn rounded(micros: f64) -> f64 {
-    (micros * 1e3).round() / 1e3
 }

@@ -4,6 +4,7 @@
 //! process's first trace to a path replaces the file. Later ones, of any manager, continue it.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::fs::{File, TryLockError};
 use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{self, Path, PathBuf};
@@ -11,7 +12,6 @@ use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use serde_json::Value;
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -89,7 +89,8 @@ impl TraceFile {
         Ok(Arc::new(Self { path, state }))
     }
 
-    pub(crate) fn push(&self, event: &Value) {
+    /// Adds an event, which is a JSON object.
+    pub(crate) fn push(&self, event: fmt::Arguments<'_>) {
         let mut state = self.state.lock();
         let separator = if std::mem::replace(&mut state.has_events, true) { "," } else { "" };
         // Writing to a vector cannot fail.

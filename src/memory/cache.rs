@@ -18,7 +18,7 @@ use super::pool::Memory;
 use crate::backend::Pattern;
 use crate::diagnostics::Tag;
 use crate::error::Result;
-use crate::order::{Access, History, Operation, Timeline};
+use crate::order::{Access, Capture, History, Operation, Timeline};
 
 /// What a miss leaves in the cache: room for cuBLAS's workspace and for many small blocks.
 const KEPT_BYTES: u64 = 48 << 20;
@@ -50,7 +50,8 @@ struct State {
     cached: Part,
     /// Counts the blocks that have come back.
     clock: u64,
-    is_closed: bool,
+    /// The most that may be cached: nothing, once the cache is closed.
+    most: u64,
 }
 
 #[derive(Default)]
@@ -68,7 +69,7 @@ impl Cache {
             in_use: memory.peak_in_use.part(),
             cached: memory.peak_cached.part(),
             clock: 0,
-            is_closed: false,
+            most: memory.device.properties.total_memory / CACHED_SHARE,
         });
         let cache = Arc::new(Self { memory, timeline, state });
         cache.memory.register(&cache);
@@ -83,7 +84,19 @@ impl Cache {
         bytes: usize,
         place: &'static Location<'static>,
     ) -> Result<OwnedBlock> {
-        let Some(capture) = timeline.capture() else { return self.alloc(bytes, place) };
+        match timeline.capture() {
+            None => self.alloc(bytes, place),
+            Some(capture) => self.alloc_temporary(capture, bytes, place),
+        }
+    }
+
+    #[cold]
+    fn alloc_temporary(
+        self: &Arc<Self>,
+        capture: &Capture,
+        bytes: usize,
+        place: &'static Location<'static>,
+    ) -> Result<OwnedBlock> {
         if let Some(block) = capture.reuse::<Block>(size_class(bytes))? {
             return Ok(OwnedBlock::new(block));
         }
@@ -179,12 +192,14 @@ impl Cache {
     #[inline]
     pub(super) fn recycle(&self, block: Arc<Block>) {
         block.history.tag.iter().for_each(|tag| tag.retire());
-        let is_away = block.history.has_left_home() && {
-            let away = block.history.come_home();
+        #[cold]
+        fn is_still_away(history: &History) -> bool {
+            let away = history.come_home();
             // A failure here shows again when the block is reused or freed.
             away.iter().for_each(|point| _ = point.pin_down());
             !away.is_empty()
-        };
+        }
+        let is_away = block.history.has_left_home() && is_still_away(&block.history);
         let mut state = self.state.lock();
         state.in_use.subtract(block.bytes as u64);
         self.put(state, block, |class, block| match is_away {
@@ -201,9 +216,8 @@ impl Cache {
         block: Arc<Block>,
         store: impl FnOnce(&mut Class, Arc<Block>),
     ) {
-        let most = self.memory.device.properties.total_memory / CACHED_SHARE;
         let state = &mut *guard;
-        if state.is_closed || state.cached.get() + block.bytes as u64 > most {
+        if state.cached.get() + block.bytes as u64 > state.most {
             drop(guard);
             return drop(block);
         }
@@ -239,7 +253,7 @@ impl Cache {
 
     /// From now on, blocks that come back go straight to the driver.
     pub(crate) fn close(&self) {
-        self.state.lock().is_closed = true;
+        self.state.lock().most = 0;
         self.empty();
         self.memory.unregister(self);
     }

@@ -224,8 +224,12 @@ impl Memory {
     /// Shows those in the trace, if one is running. Hold no cache's lock.
     #[inline]
     pub(crate) fn trace(&self) {
-        if let Some(recorder) = self.device.recorder() {
-            recorder.memory(|| self.usage());
+        #[cold]
+        fn show(memory: &Memory) {
+            memory.device.recorder().inspect(|recorder| recorder.memory(|| memory.usage()));
+        }
+        if self.device.is_observed() {
+            show(self);
         }
     }
 

@@ -217,7 +217,7 @@ impl Timeline {
     }
 
     /// Records an event behind everything issued.
-    #[inline(never)]
+    #[cold]
     pub(super) fn record(&self, issue: &mut Issue) -> Result<Mark> {
         let queue = issue.queue.as_ref().ok_or_else(|| self.closed_error())?;
         let event = self.commons.events.take(&*self.device.driver)?;

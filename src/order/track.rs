@@ -8,12 +8,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use serde_json::{Value, json};
 
 use super::submit::{Locked, Wait};
 use super::timeline::{Point, Timeline};
 use crate::backend::Queue;
-use crate::device::{Arrow, Recorder, Timer};
+use crate::device::{Arrow, Recorder, Slice, Timer};
 use crate::error::Result;
 
 /// A traced stream gets an event this often, so that it is seen to advance if nothing waits for it.
@@ -38,9 +37,7 @@ struct State {
 /// An operation that is not known to have passed.
 struct Span {
     recorder: Arc<Recorder>,
-    count: u64,
-    name: String,
-    details: Value,
+    slice: Slice,
     timers: [Timer; 2],
     heads: Vec<Arrow>,
     tails: Vec<Arrow>,
@@ -69,20 +66,19 @@ impl Timeline {
             queue.record(&*timers[0]).map(|()| timers)
         };
         let timers = start().inspect_err(|error| recorder.file.fail(error)).ok()?;
-        let buffers = |write: bool| -> Vec<String> {
+        let buffers = |write: bool| {
             let histories = locked.iter().filter(|locked| locked.1 == write);
             histories.filter_map(|locked| Some(format!("{:#}", locked.0.tag.as_ref()?))).collect()
         };
-        let reasons = waits.iter().map(|wait| format!("{:#}: {wait:#}", wait.point));
-        let details = json!({
-            "operation": count,
-            "reads": buffers(false),
-            "writes": buffers(true),
-            "waits for": reasons.collect::<Vec<_>>(),
-        });
+        let slice = Slice {
+            name: name.to_owned(),
+            count,
+            reads: buffers(false),
+            writes: buffers(true),
+            waits: waits.iter().map(|wait| format!("{:#}: {wait:#}", wait.point)).collect(),
+        };
         let heads = waits.iter().filter_map(|wait| start_arrow(&wait.point, format!("{wait:#}")));
-        let (name, heads) = (name.to_owned(), heads.collect());
-        let span = Span { recorder, count, name, details, timers, heads, tails: Vec::new() };
+        let span = Span { recorder, slice, timers, heads: heads.collect(), tails: Vec::new() };
         Some(OpenSpan { timeline: self, queue, span: Some(span) })
     }
 
@@ -100,7 +96,7 @@ fn start_arrow(point: &Point, reason: String) -> Option<Arrow> {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     let arrow = Arrow { id: NEXT.fetch_add(1, Relaxed), reason };
     let State { spans, written } = &mut *point.timeline.track.state.lock();
-    match spans.partition_point(|span| span.count <= point.count).checked_sub(1) {
+    match spans.partition_point(|span| span.slice.count <= point.count).checked_sub(1) {
         Some(index) => spans[index].tails.push(arrow.clone()),
         None => {
             let (recorder, _, times) = written.as_ref()?;
@@ -127,7 +123,7 @@ impl Track {
     fn write(&self, timeline: &Timeline, count: u64) {
         let (mut state, track) = (self.state.lock(), format!("{timeline:#}"));
         let mut file = None;
-        while state.spans.front().is_some_and(|span| span.count <= count)
+        while state.spans.front().is_some_and(|span| span.slice.count <= count)
             && let Some(span) = state.spans.pop_front()
         {
             let file = file.insert(span.recorder.file.clone());
@@ -143,7 +139,7 @@ impl Track {
 
 impl State {
     fn write(&mut self, (stream, track): (u64, &str), span: Span) -> Result<()> {
-        let Span { recorder, name, details, timers, heads, tails, .. } = span;
+        let Span { recorder, slice, timers, heads, tails } = span;
         let [start, end] = recorder.read(timers)?;
         let written = self.written.take().filter(|last| last.0.as_ptr() == Arc::as_ptr(&recorder));
         let start = written.as_ref().map_or(start, |last| start.max(last.2[1] + LEAST));
@@ -151,7 +147,7 @@ impl State {
         if written.is_none_or(|last| last.1 != track) {
             recorder.name_stream(stream, track);
         }
-        recorder.slice(stream, &name, [start, end], details);
+        recorder.slice(stream, &slice, [start, end]);
         heads.iter().for_each(|arrow| recorder.arrow(stream, arrow, true, start + LEAST / 2.0));
         tails.iter().for_each(|arrow| recorder.arrow(stream, arrow, false, end - LEAST / 2.0));
         self.written = Some((Arc::downgrade(&recorder), track.to_owned(), [start, end]));

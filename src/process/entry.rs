@@ -71,12 +71,16 @@ pub(crate) fn drop_deferred() {
 /// Drops `value` now where that is allowed, later where not, and never after `fork` or `exit`.
 #[inline]
 pub(crate) fn dispose<T: Send + 'static>(value: T) {
-    if !life::is_running() {
-        mem::forget(value);
-    } else if INSIDE.get() {
+    #[cold]
+    fn defer(value: impl Send + 'static) {
         let mut deferred = DEFERRED.lock();
         deferred.push(Box::new(value));
         ANY_DEFERRED.store(true, Relaxed);
+    }
+    if !life::is_running() {
+        mem::forget(value);
+    } else if INSIDE.get() {
+        defer(value);
     }
 }
 

@@ -1,9 +1,9 @@
-//! Fails each call of the backend in turn, under a script that uses every feature.
+//! Fails each call of the backend in turn, under scripts that use every feature.
 
 mod script;
 
 use gpu_device_manager::check::{Checker, Fault};
-use gpu_device_manager::{ErrorKind, GpuDeviceManager};
+use gpu_device_manager::{Config, ErrorKind, GpuDeviceManager, Result};
 
 use crate::support::{Watchdog, catch, leaks};
 
@@ -27,14 +27,23 @@ fn the_cleanup_after_a_failed_call_may_fail_too() {
     sweep(Fault::FailedCall, 3);
 }
 
-/// Fails `burst` calls in a row, from each call on, until the script ends before the first of them.
+type Script = fn(&GpuDeviceManager) -> Result<()>;
+
 fn sweep(fault: Fault, burst: u64) {
+    sweep_script((&script::config(), script::run), fault, burst);
+    for is_waiting in [false, true] {
+        sweep_script((&script::config().sync(is_waiting), script::traced_rank), fault, burst);
+    }
+}
+
+/// Fails `burst` calls in a row, from each call on, until the script ends before the first of them.
+fn sweep_script(script: (&Config, Script), fault: Fault, burst: u64) {
     let watchdog = Watchdog::new("the sweep");
     let (mut failures, mut call) = (Vec::new(), 0);
     loop {
         let step = format!("{burst} of {fault:?} at call {call}");
         watchdog.begin(step.clone());
-        match catch(|| survive(fault, call, burst)) {
+        match catch(|| survive(script, fault, call, burst)) {
             Ok(false) => break,
             Ok(true) => {}
             Err(failure) => failures.push(format!("{step}: {failure}")),
@@ -43,24 +52,24 @@ fn sweep(fault: Fault, burst: u64) {
         call += 1;
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
-    assert!(call > 200, "the script has only {call} calls");
+    assert!(call > 50, "the script has only {call} calls");
     println!("{burst} of {fault:?}: swept {call} calls");
 }
 
 /// Tells whether the script got as far as `call`.
-fn survive(fault: Fault, call: u64, burst: u64) -> bool {
+fn survive((config, run): (&Config, Script), fault: Fault, call: u64, burst: u64) -> bool {
     // One seed, so that each run makes the same calls up to the fault.
     let checker = Checker::new(1);
-    let gpu = GpuDeviceManager::new(script::config().checker(checker.clone()));
+    let gpu = GpuDeviceManager::new(config.clone().checker(checker.clone()));
     (call..call + burst).for_each(|skip| checker.inject(skip, fault));
-    let outcome = script::run(&gpu);
+    let outcome = run(&gpu);
     let is_reached = checker.calls() > call;
     if is_reached {
         // What is left of the burst goes to further attempts.
         while checker.calls() < call + burst {
-            _ = script::run(&gpu).or_else(|_| gpu.release_device());
+            _ = run(&gpu).or_else(|_| gpu.release_device());
         }
-        recover(&gpu);
+        recover(&gpu, run);
     } else {
         outcome.expect("the script fails without a fault");
     }
@@ -71,10 +80,10 @@ fn survive(fault: Fault, call: u64, burst: u64) -> bool {
 }
 
 /// A retry works, or else the device says that it is lost, and works again after a release.
-fn recover(gpu: &GpuDeviceManager) {
-    let Err(error) = script::run(gpu) else { return };
+fn recover(gpu: &GpuDeviceManager, run: Script) {
+    let Err(error) = run(gpu) else { return };
     assert!(matches!(error.kind(), ErrorKind::DeviceLost { .. }), "the retry fails: {error}");
     let error = gpu.release_device().expect_err("the release hides a lost device");
     assert!(matches!(error.kind(), ErrorKind::DeviceLost { .. }), "the release fails: {error}");
-    script::run(gpu).expect("the script fails after a release");
+    run(gpu).expect("the script fails after a release");
 }

@@ -1,7 +1,8 @@
-//! A program that uses every feature of the host backend, and checks each result that it gets.
+//! Programs that use every feature of the host backend, and check each result that they get.
 
 use std::sync::mpsc;
 
+use gpu_device_manager::collective::{Communicator, CommunicatorId, Reduction};
 use gpu_device_manager::interop::dlpack::{self, Abi};
 use gpu_device_manager::kernel::{self, Activation, Gemm, Grid, Kernel};
 use gpu_device_manager::{Config, DeviceSlice, GpuDeviceManager, Result, Stream};
@@ -31,6 +32,23 @@ pub fn run(gpu: &GpuDeviceManager) -> Result<()> {
     gpu.release_device()?;
     assert_eq!(*download.wait()?, [8.0]);
     Ok(())
+}
+
+/// A group of one rank, in a trace.
+pub fn traced_rank(gpu: &GpuDeviceManager) -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    // An attempt that has failed leaves its trace running.
+    _ = gpu.stop_trace();
+    gpu.init_device()?;
+    gpu.start_trace(folder.path().join("trace.json"))?;
+    let (device, first, second) = (gpu.device(0)?, gpu.default_stream()?, gpu.create_stream()?);
+    let ranks = Communicator::new(&device, 0, 1, &CommunicatorId::new(&device)?)?;
+    let (mut x, mut y) = (first.upload(&[1.0f32, 2.0])?, first.alloc(2)?);
+    ranks.all_reduce(&second, &mut x, Reduction::Sum)?;
+    ranks.send_receive(&first, &x, 0, &mut y, 0)?;
+    expect(&second, &y, &[1.0, 2.0])?;
+    drop(ranks);
+    gpu.release_device()
 }
 
 #[track_caller]
