@@ -18,8 +18,8 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use clap::Parser;
+use gpu_device_manager::Selection;
 use gpu_device_manager::collective::{Communicator, CommunicatorId, Reduction};
-use gpu_device_manager::device::Selection;
 use gpu_device_manager::kernel::sgemm;
 use gpu_device_manager::{Backend, Config, Device, GpuDeviceManager};
 

@@ -53,12 +53,14 @@ struct State {
 }
 
 impl Checker {
-    /// For a program with one thread, the same seed gives the same order of work.
+    /// For a program with one thread, and no [communicator](crate::collective), which has threads of its
+    /// own, the same seed gives the same order of work.
     pub fn new(seed: u64) -> Self {
         Self { seed, state: Arc::default() }
     }
 
-    /// Lets `skip` more calls of the backend succeed, and fails the one after them.
+    /// Lets `skip` more calls of the backend succeed, and fails the one after them. While a
+    /// collective is queued, its time limit makes calls too, and the failure of one loses the device.
     pub fn inject(&self, skip: u64, fault: Fault) {
         let mut state = self.state.lock();
         let call = state.calls.saturating_add(skip);

@@ -40,6 +40,7 @@ pub enum ErrorKind {
 
     /// The current device has not been opened.
     #[error("no device is open: call init_device first")]
+    #[non_exhaustive]
     NotInitialized,
 
     /// The object is from before `release_device`.
@@ -63,9 +64,9 @@ pub enum ErrorKind {
     DeviceMismatch { expected: String, found: String },
 
     /// The two sides of a copy differ in length.
-    #[error("lengths differ: the destination has {destination} elements, the source {from}")]
+    #[error("lengths differ: the destination has {dst_len} elements, the source {src_len}")]
     #[non_exhaustive]
-    LengthMismatch { destination: usize, from: usize },
+    LengthMismatch { dst_len: usize, src_len: usize },
 
     /// A view reaches past its buffer.
     #[error("the view {start}..{end} does not fit a buffer of {len} elements")]
@@ -84,8 +85,9 @@ pub enum ErrorKind {
 
     /// Device memory is short even after every cache was emptied. Sizes are in bytes.
     #[error(
-        "out of memory on device {device}: asked for {}; {} in use, {} cached, {} free, limit {}{largest}",
-        ByteSize(*requested), ByteSize(*in_use), ByteSize(*cached), ByteSize(*free), ByteSize(*limit)
+        "out of memory on device {device}: asked for {}; {} in use, {} cached, {} free, limit {}{}",
+        ByteSize(*requested), ByteSize(*in_use), ByteSize(*cached), ByteSize(*free), ByteSize(*limit),
+        if largest.is_empty() { String::new() } else { format!("; largest: {}", largest.join(", ")) }
     )]
     #[non_exhaustive]
     OutOfMemory {
@@ -95,7 +97,7 @@ pub enum ErrorKind {
         cached: u64,
         free: u64,
         limit: u64,
-        largest: String,
+        largest: Vec<String>,
     },
 
     /// Something other than a device buffer could not be had: host memory, a thread, a handle.
@@ -108,12 +110,13 @@ pub enum ErrorKind {
     #[non_exhaustive]
     DeviceLost { device: u32, cause: String },
 
-    /// A rank has waited for the others for longer than its limit.
+    /// The other ranks have not joined within the limit. In an operation, this is the cause of
+    /// [`DeviceLost`](Self::DeviceLost).
     #[error(
         "the other ranks did not come within {limit:?} (GPU_MANAGER_COLLECTIVE_TIMEOUT): one has died, or has not made this call"
     )]
     #[non_exhaustive]
-    Timeout { limit: Duration },
+    CollectiveTimeout { limit: Duration },
 
     /// The driver or a library refused a call. `text` is its own name and text for `code`.
     #[error("{function} failed with code {code}: {text}")]
@@ -145,7 +148,7 @@ pub enum ErrorKind {
     /// A capture cannot hold this call, or has ended badly.
     #[error("capture: {reason}")]
     #[non_exhaustive]
-    Capture { reason: &'static str },
+    Capture { reason: String },
 
     /// A trace's file could not be opened, or is not complete.
     #[error("the trace {path:?} cannot be written: {cause}")]
@@ -155,22 +158,35 @@ pub enum ErrorKind {
     /// Something else holds what the call needs.
     #[error("{reason}")]
     #[non_exhaustive]
-    InUse { reason: &'static str },
+    InUse { reason: String },
 
     /// The library was called from code that it was running.
     #[error("the library cannot be called from inside `run`, a callback or a host kernel")]
+    #[non_exhaustive]
     Reentered,
 
     /// The process is a `fork` of one that had started a backend.
     #[error("this process was forked after a backend had started: fork first, or use exec")]
+    #[non_exhaustive]
     Forked,
 
     /// The process has begun to exit.
     #[error("the process is exiting")]
+    #[non_exhaustive]
     Exiting,
+
+    /// The user's own cause, from [`Error::other`].
+    #[error("{cause}")]
+    #[non_exhaustive]
+    Other { cause: String },
 }
 
 impl Error {
+    /// An error of the caller's own, for the closure of a capture or of a host kernel to return.
+    pub fn other(cause: impl fmt::Display) -> Self {
+        ErrorKind::Other { cause: cause.to_string() }.into()
+    }
+
     /// The cause.
     pub fn kind(&self) -> &ErrorKind {
         &self.0.kind
@@ -215,7 +231,12 @@ impl Error {
 
     #[cold]
     pub(crate) fn capture(reason: &'static str) -> Self {
-        ErrorKind::Capture { reason }.into()
+        ErrorKind::Capture { reason: reason.to_owned() }.into()
+    }
+
+    #[cold]
+    pub(crate) fn in_use(reason: &str) -> Self {
+        ErrorKind::InUse { reason: reason.to_owned() }.into()
     }
 
     pub(crate) fn is_exhausted(&self) -> bool {

@@ -32,13 +32,15 @@
 //! | Find what is slow, full or broken | [`GpuDeviceManager::start_trace`], [`Device::stats`], [`Config::sync`] |
 //! | Share streams and tensors with a framework | [`interop`] |
 //! | Test a runtime without a GPU | [`check`] |
+//!
+//! [`Pod`] is that of `bytemuck` 1, which derives it, and the 16-bit floats are those of `half` 2.
 #![deny(unsafe_code)]
 
 mod backend;
 pub mod check;
 pub mod collective;
 mod config;
-pub mod device;
+mod device;
 mod diagnostics;
 mod error;
 mod graph;
@@ -61,9 +63,10 @@ mod readme {}
 pub use bytemuck::Pod;
 
 pub use config::{Backend, Config};
+pub use device::{Properties, Selection};
 pub use diagnostics::init_logging;
 pub use error::{Error, ErrorKind, Rejected, Result};
 pub use graph::Graph;
 pub use manager::GpuDeviceManager;
 pub use memory::{DeviceBuffer, DeviceSlice, PinnedBuffer};
-pub use stream::{Device, Download, Event, Stream};
+pub use stream::{Device, Download, Event, Stats, Stream};

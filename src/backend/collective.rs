@@ -35,7 +35,7 @@ pub enum Reduction {
 
 /// The element types that are reduced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NumberType {
+pub(crate) enum NumberType {
     I8,
     U8,
     I32,

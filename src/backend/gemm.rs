@@ -5,7 +5,7 @@ use crate::config::Precision;
 
 /// The element types that GEMM takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum ElementType {
+pub(crate) enum ElementType {
     F16,
     Bf16,
     F32,

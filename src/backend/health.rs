@@ -1,21 +1,30 @@
 //! Whether a device takes work. Both sides of the seam see it.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
 
 use crate::error::{Error, ErrorKind, Result};
 
 /// A lost device takes no work, and no wait on it succeeds. What it had started may touch memory
-/// until [`Driver::halt`](super::Driver::halt) returns.
+/// until the backend has waited for it.
 pub(crate) struct Health {
     device: u32,
     released: AtomicBool,
     lost: OnceLock<String>,
+    /// The devices that are lost with this one.
+    followers: Mutex<Vec<Weak<Health>>>,
 }
 
 impl Health {
     pub(crate) fn new(device: u32) -> Self {
-        Self { device, released: AtomicBool::new(false), lost: OnceLock::new() }
+        Self {
+            device,
+            released: AtomicBool::new(false),
+            lost: OnceLock::new(),
+            followers: Mutex::default(),
+        }
     }
 
     #[inline]
@@ -33,7 +42,12 @@ impl Health {
 
     #[inline]
     pub(crate) fn takes_work(&self) -> bool {
-        !self.is_released() && self.lost.get().is_none()
+        !self.is_released() && !self.is_lost()
+    }
+
+    #[inline]
+    pub(crate) fn is_lost(&self) -> bool {
+        self.lost.get().is_some()
     }
 
     #[inline]
@@ -48,9 +62,24 @@ impl Health {
     /// Gives the error of the first cause, which need not be this one.
     pub(crate) fn lose(&self, cause: String) -> Error {
         if self.lost.set(cause).is_ok() {
-            log::error!("{}", self.lost_error(self.lost.wait()));
+            let error = self.lost_error(self.lost.wait());
+            log::error!("{error}");
+            let followers = std::mem::take(&mut *self.followers.lock());
+            for follower in followers.iter().filter_map(Weak::upgrade) {
+                follower
+                    .lose(format!("it has waited for work that may have been cut short: {error}"));
+            }
         }
         self.lost_error(self.lost.wait())
+    }
+
+    /// From now on this device is lost with `leader`. An error if that is lost already.
+    pub(crate) fn follow(self: &Arc<Self>, leader: &Self) -> Result<()> {
+        let mut followers = leader.followers.lock();
+        if !followers.iter().any(|known| known.as_ptr() == Arc::as_ptr(self)) {
+            followers.push(Arc::downgrade(self));
+        }
+        leader.check_not_lost()
     }
 
     #[cold]

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::{ALIGNMENT, Address};
+use super::{ALIGNMENT, Address, HostCall};
+use crate::error::Result;
 
 /// The blocks and threads of a launch. A grid without blocks launches nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,6 +106,9 @@ impl Arguments {
         })
     }
 }
+
+/// A user's stand-in for a kernel.
+pub(crate) type Closure = Box<dyn Fn(&HostCall<'_>) -> Result<()> + Send + Sync>;
 
 /// A kernel.
 pub(crate) trait Function: Any + Send + Sync {

@@ -6,28 +6,34 @@
 
 mod builtin;
 mod collective;
+mod copy;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod gemm;
 mod health;
-pub(crate) mod host;
+mod host;
 mod launch;
+mod library;
 mod properties;
 
 use std::any::Any;
 use std::ffi::c_void;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use builtin::Builtin;
+pub(crate) use collective::NumberType;
+pub use collective::Reduction;
 pub(crate) use collective::{Collective, CollectiveCall, GroupId, Link, Membership};
-pub use collective::{NumberType, Reduction};
-pub use gemm::{Activation, ElementType};
-pub(crate) use gemm::{Bias, GemmCall, GemmShape, Operand, Scalars};
+pub(crate) use copy::{Copy2d, Pattern, Route};
+pub use gemm::Activation;
+pub(crate) use gemm::{Bias, ElementType, GemmCall, GemmShape, Operand, Scalars};
 pub(crate) use health::Health;
+pub use host::HostCall;
+pub(crate) use host::POISON;
 pub use launch::Grid;
-pub(crate) use launch::{Arguments, Function, FunctionLimits, Touch};
+pub(crate) use launch::{Arguments, Closure, Function, FunctionLimits, Touch};
+pub use library::Library;
 pub use properties::Properties;
 
 use crate::config::{Backend, Settings};
@@ -48,7 +54,7 @@ pub(crate) fn start(settings: &Settings) -> Result<Box<dyn Platform>> {
         Backend::Cuda => Ok(Box::new(cuda::CudaPlatform::start()?)),
         #[cfg(not(feature = "cuda"))]
         Backend::Cuda => {
-            Err(crate::Error::unsupported("the cuda backend needs the cargo feature `cuda`"))
+            Err(crate::error::Error::unsupported("the cuda backend needs the cargo feature `cuda`"))
         }
     }
 }
@@ -95,7 +101,8 @@ pub(crate) trait Driver: Send + Sync {
     fn capabilities(&self) -> &Capabilities;
     /// Makes the device current on this thread, for others' calls, until the result is dropped.
     fn enter(&self) -> Result<Box<dyn Any>>;
-    /// For a lost device: returns once no queued work can touch memory any more.
+    /// The last resort when no stream or event can be waited for: waits for the whole device, or on a
+    /// lost one for all that it has started. On a GPU this breaks a capture in progress.
     fn halt(&self);
 
     fn create_queue(&self, priority: u32) -> Result<Arc<dyn Queue>>;
@@ -116,6 +123,8 @@ pub(crate) trait Driver: Send + Sync {
     /// # Safety
     /// `image` is PTX, or a well-formed cubin or fatbin.
     unsafe fn load_module(&self, image: &[u8]) -> Result<Box<dyn Module>>;
+    /// Makes a kernel of a closure, where the host runs the kernels.
+    fn load_closure(&self, name: &str, body: Closure) -> Result<Box<dyn Function>>;
 
     fn new_group_id(&self) -> Result<GroupId>;
     /// Waits for all ranks of the group. `None` if the time limit comes first.
@@ -182,95 +191,6 @@ pub(crate) trait Handle: Send {
     /// # Safety
     /// As for [`Queue`]. The handle is one of [`Library::Cublas`].
     unsafe fn gemm(&mut self, queue: &dyn Queue, call: &GemmCall, workspace: Touch) -> Result<()>;
-}
-
-/// A library whose handles are pooled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Library {
-    /// A `cublasHandle_t`.
-    Cublas,
-    /// A `cublasLtHandle_t`.
-    CublasLt,
-    /// A `cudnnHandle_t`.
-    Cudnn,
-    /// A `cusparseHandle_t`.
-    Cusparse,
-}
-
-impl Library {
-    pub(crate) const ALL: [Self; 4] = [Self::Cublas, Self::CublasLt, Self::Cudnn, Self::Cusparse];
-}
-
-impl fmt::Display for Library {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Cublas => "cuBLAS",
-            Self::CublasLt => "cuBLASLt",
-            Self::Cudnn => "cuDNN",
-            Self::Cusparse => "cuSPARSE",
-        })
-    }
-}
-
-/// `rows` runs of `width` bytes, a pitch apart on each side.
-#[derive(Clone, Copy)]
-pub(crate) struct Copy2d {
-    pub(crate) dst: Address,
-    pub(crate) dst_pitch: usize,
-    pub(crate) src: Address,
-    pub(crate) src_pitch: usize,
-    pub(crate) width: usize,
-    pub(crate) rows: usize,
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-    pub(crate) route: Route,
-}
-
-/// Which sides of a copy are host memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Route {
-    Up,
-    Down,
-    OnDevices,
-    OnHost,
-}
-
-impl Route {
-    pub(crate) const ALL: [Self; 4] = [Self::Up, Self::Down, Self::OnDevices, Self::OnHost];
-
-    #[inline]
-    pub(crate) fn new(dst_is_host: bool, src_is_host: bool) -> Self {
-        match (dst_is_host, src_is_host) {
-            (false, true) => Self::Up,
-            (true, false) => Self::Down,
-            (false, false) => Self::OnDevices,
-            (true, true) => Self::OnHost,
-        }
-    }
-}
-
-impl Copy2d {
-    pub(crate) fn contiguous(dst: Address, src: Address, bytes: usize, route: Route) -> Self {
-        Self { dst, dst_pitch: bytes, src, src_pitch: bytes, width: bytes, rows: 1, route }
-    }
-
-    /// # Safety
-    /// The host can reach both sides, and nothing else uses them.
-    unsafe fn run_on_host(self) {
-        for row in 0..self.rows {
-            let (from, to) = (self.src + row * self.src_pitch, self.dst + row * self.dst_pitch);
-            // SAFETY: as above.
-            unsafe { std::ptr::copy(from as *const u8, to as *mut u8, self.width) };
-        }
-    }
-}
-
-/// What a fill repeats. The address is a multiple of its size.
-#[derive(Clone, Copy)]
-pub(crate) enum Pattern {
-    One(u8),
-    Two(u16),
-    Four(u32),
 }
 
 /// Gives a backend its own type back. Objects of two managers never meet: that is checked above.

@@ -1,7 +1,7 @@
 //! What can be known of a device without opening it.
 
 /// A device's identity, size and limits.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Properties {
     /// The id that [`GpuDeviceManager::device`](crate::GpuDeviceManager::device) takes.

@@ -1,11 +1,11 @@
 //! A rank, from joining its group until it leaves.
 
+use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 use bytesize::ByteSize;
-use parking_lot::Mutex;
 
 use super::CommunicatorId;
 use super::roll::Seat;
@@ -32,13 +32,12 @@ pub struct Communicator(Disposed<Rank>);
 
 struct Rank {
     watched: Arc<Watched>,
-    /// Held for the length of a call.
-    seat: Mutex<Seat>,
+    seat: Seat,
     turns: Arc<Turns>,
     watchdog: Option<Watchdog>,
 }
 
-/// Each operation writes it, which keeps them in order across streams.
+/// Each operation writes it, which keeps them in order across threads and streams.
 struct Turns(History);
 
 impl Resource for Turns {
@@ -77,12 +76,15 @@ impl Communicator {
             let limit = open.settings.collective_timeout;
             let member = Membership { id: id.0, rank, size, limit };
             log::debug!("device {}: rank {rank} of {size} waits for the others", open.id());
-            let join =
-                || open.driver.join(&member)?.ok_or_else(|| ErrorKind::Timeout { limit }.into());
+            let join = || {
+                open.driver
+                    .join(&member)?
+                    .ok_or_else(|| ErrorKind::CollectiveTimeout { limit }.into())
+            };
             let (seat, link) = Seat::take(open, &member, join)?;
             let mut joined = Rank {
                 watched: Arc::new(Watched::new(open.clone(), member, link)),
-                seat: Mutex::new(seat),
+                seat,
                 turns: Arc::new(Turns(History::new(open.clone(), None))),
                 watchdog: None,
             };
@@ -128,17 +130,16 @@ impl Communicator {
         accesses.extend(output.map(|output| output.access(true)));
         let size = ByteSize(call.input.bytes.max(call.output.bytes) as u64);
         let name = format_args!("{} of {size}", kind.name());
-        let seat = seat.lock();
-        watched.call(kind.name(), || {
-            let done =
-                timeline.submit(Operation::named(&name).among_ranks(), &mut accesses, |queue| {
-                    seat.announce(&call)?;
-                    // SAFETY: both sides are declared, and the call matches those of this process's ranks.
-                    unsafe { watched.link.issue(queue, &call) }
-                        .map_err(|error| watched.fail(kind.name(), &error))
-                });
-            done.map(|(count, ())| timeline.point(count))
-        })
+        let count = Cell::new(0);
+        let done =
+            timeline.submit(Operation::named(&name).among_ranks(&count), &mut accesses, |queue| {
+                seat.announce(&call)?;
+                watched.watch(kind.name(), timeline.point(count.get()));
+                // SAFETY: both sides are declared, and the call matches those of this process's ranks.
+                unsafe { watched.link.issue(queue, &call) }
+                    .map_err(|error| watched.fail(kind.name(), &error))
+            });
+        done.map(drop)
     }
 }
 

@@ -11,18 +11,17 @@ use crate::process::entry::api;
 use crate::stream::Stream;
 use crate::transfer::check_lengths;
 
-mod sealed {
-    pub trait Sealed {
-        const TYPE: super::NumberType;
-    }
+pub(crate) trait Sealed {
+    const TYPE: NumberType;
 }
 
 /// An element type that can be reduced: the floats, and the integers of 8, 32 and 64 bits.
-pub trait Number: Pod + sealed::Sealed {}
+#[allow(private_bounds)]
+pub trait Number: Pod + Sealed {}
 
 macro_rules! number {
     ($($type:ty: $name:ident),*) => {$(
-        impl sealed::Sealed for $type {
+        impl Sealed for $type {
             const TYPE: NumberType = NumberType::$name;
         }
 
@@ -142,10 +141,10 @@ impl Communicator {
     pub fn send_receive<T: Pod>(
         &self,
         stream: &Stream,
-        src: &DeviceSlice<T>,
-        to: u32,
         dst: &mut DeviceSlice<T>,
         from: u32,
+        src: &DeviceSlice<T>,
+        to: u32,
     ) -> Result<()> {
         api("send_receive", || {
             match [to, from] == [self.rank(); 2] {

@@ -1,9 +1,9 @@
 //! Holds a rank to its time limit.
 //!
 //! An operation's time starts when its stream reaches it, so a long queue before it does not count.
-//! One thread asks the device how far it has got. Another keeps the time, and never calls the driver,
-//! in whose locks a thread can be stuck for as long as a kernel is. When the time is up, or the device
-//! is lost for any reason, it aborts the link.
+//! One thread asks the device how far it has got. It can be stuck in the driver's locks for as long as
+//! a kernel is, so another keeps the time. When the time is up, or the device is lost for any reason,
+//! that one aborts the link.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -24,7 +24,6 @@ type Awaited = (u64, &'static str);
 /// The places where a rank can be held up.
 #[derive(Clone, Copy)]
 enum Place {
-    Call,
     Query,
     Device,
 }
@@ -39,8 +38,8 @@ pub(super) struct Watched {
 
 #[derive(Default)]
 struct State {
-    calls: u64,
-    waits: [Option<Awaited>; 3],
+    operations: u64,
+    waits: [Option<Awaited>; 2],
     /// The operations that were queued since the last probe, each with its end.
     queued: Vec<(Awaited, Point)>,
 }
@@ -53,7 +52,7 @@ pub(super) struct Watchdog {
 impl Watchdog {
     pub(super) fn start(watched: &Arc<Watched>) -> Result<Self> {
         let (prober, timer) = (watched.clone(), watched.clone());
-        let (mut pending, mut round, mut seen) = (VecDeque::new(), 0, [None; 3]);
+        let (mut pending, mut round, mut seen) = (VecDeque::new(), 0, [None; 2]);
         let probe = move || {
             round += 1;
             prober.probe(&mut pending, round);
@@ -88,22 +87,12 @@ impl Watched {
         Self { device, member, link, state: Mutex::default() }
     }
 
-    /// Times `call`, and then the operation that it has queued. Make one such call at a time.
+    /// Times the operation that ends at `end`, whose call may yet block. Give them in their order.
     #[inline]
-    pub(super) fn call(
-        &self,
-        name: &'static str,
-        call: impl FnOnce() -> Result<Point>,
-    ) -> Result<()> {
-        let mut state = self.state.lock();
-        state.calls += 1;
-        let awaited = (state.calls, name);
-        state.waits[Place::Call as usize] = Some(awaited);
-        drop(state);
-        let end = call();
-        let mut state = self.state.lock();
-        state.waits[Place::Call as usize] = None;
-        end.map(|end| state.queued.push((awaited, end)))
+    pub(super) fn watch(&self, name: &'static str, end: Point) {
+        let state = &mut *self.state.lock();
+        state.operations += 1;
+        state.queued.push(((state.operations, name), end));
     }
 
     /// Loses the device, as what follows a failed operation would pass off its output as good.
@@ -121,32 +110,46 @@ impl Watched {
         pending.extend(std::mem::take(&mut self.state.lock().queued));
         let Some(&((_, name), _)) = pending.front() else { return };
         self.set(Place::Query, Some((round, name)));
-        // They end in their order. A query that fails leaves the time running.
-        pending.drain(..pending.partition_point(|(_, end)| end.is_done().unwrap_or(false)));
-        let has_started = |end: &Point| end.timeline.point(end.count - 1).is_done().unwrap_or(true);
-        let running = pending.front().filter(|(_, end)| has_started(end)).map(|first| first.0);
-        if let Some((_, name)) = running
-            && let Err(error) = self.link.check()
-        {
-            self.fail(name, &error);
+        if let Err(error) = self.follow(pending) {
+            self.fail(pending.front().map_or(name, |((_, name), _)| name), &error);
+            pending.clear();
         }
-        self.set(Place::Device, running);
         self.set(Place::Query, None);
     }
 
-    fn time(&self, seen: &mut [Option<(Awaited, Instant)>; 3]) {
+    /// Finds the operation that is running, and forgets those before it.
+    fn follow(&self, pending: &mut VecDeque<(Awaited, Point)>) -> Result<()> {
+        let mut failure = Ok(());
+        let started = pending.partition_point(|(_, end)| {
+            let has_started = end.timeline.point(end.count - 1).is_done();
+            has_started.map_err(|error| failure = Err(error)).unwrap_or(false)
+        });
+        failure?;
+        pending.drain(..started.saturating_sub(1));
+        let Some((awaited, end)) = pending.front().filter(|_| started > 0) else { return Ok(()) };
+        // First, as the next query waits for a call that blocks.
+        self.set(Place::Device, Some(*awaited));
+        if !end.is_done()? {
+            return self.link.check();
+        }
+        self.set(Place::Device, None);
+        pending.pop_front();
+        Ok(())
+    }
+
+    fn time(&self, seen: &mut [Option<(Awaited, Instant)>; 2]) {
         let (waits, limit) = (self.state.lock().waits, self.member.limit);
         for (seen, awaited) in seen.iter_mut().zip(waits) {
             match *seen {
                 Some((same, since)) if Some(same) == awaited => {
                     if since.elapsed() > limit {
-                        self.fail(same.1, &ErrorKind::Timeout { limit }.into());
+                        self.fail(same.1, &ErrorKind::CollectiveTimeout { limit }.into());
                     }
                 }
                 _ => *seen = awaited.map(|awaited| (awaited, Instant::now())),
             }
         }
-        if self.device.health.check_not_lost().is_err() {
+        if self.device.health.is_lost() {
             self.link.abort();
         }
     }

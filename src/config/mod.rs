@@ -49,6 +49,16 @@ pub enum Precision {
 
 /// A manager's settings. What is not set here comes from the environment variable that each method
 /// names, or else has its default. Bad values are reported by the first call that needs a device.
+///
+/// ```
+/// use gpu_device_manager::{Backend, Config, GpuDeviceManager};
+///
+/// let gpu = GpuDeviceManager::instance();
+/// gpu.configure(Config::default().backend(Backend::Host).memory_limit(1 << 20))?;
+/// gpu.init_device()?;
+/// assert!(gpu.default_stream()?.alloc::<u8>(2 << 20).is_err());
+/// # Ok::<(), gpu_device_manager::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 #[must_use]

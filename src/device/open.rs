@@ -48,18 +48,14 @@ impl OpenDevice {
         self.recorder.lock().clone()
     }
 
-    pub(crate) fn start_trace(&self, file: &Arc<TraceFile>) -> Result<()> {
+    /// This waits for the device.
+    pub(crate) fn new_recorder(&self, file: &Arc<TraceFile>) -> Result<Arc<Recorder>> {
         let name = format!("{self}: {}", self.properties.name);
         let process = (self.manager * 1000 + u64::from(self.id()), name);
-        self.set_recorder(Some(Arc::new(Recorder::start(file.clone(), &*self.driver, process)?)));
-        Ok(())
+        Recorder::start(file.clone(), &*self.driver, process).map(Arc::new)
     }
 
-    pub(crate) fn stop_trace(&self) {
-        self.set_recorder(None);
-    }
-
-    fn set_recorder(&self, recorder: Option<Arc<Recorder>>) {
+    pub(crate) fn set_recorder(&self, recorder: Option<Arc<Recorder>>) {
         let mut current = self.recorder.lock();
         let is_observed = recorder.is_some() || self.settings.sync || cfg!(feature = "nvtx");
         self.is_observed.store(is_observed, Relaxed);
@@ -73,7 +69,7 @@ impl OpenDevice {
     /// The byte to fill reused memory with, in checking mode.
     #[inline]
     pub(crate) fn poison(&self) -> Option<u8> {
-        self.settings.checker.as_ref().map(|_| backend::host::POISON)
+        self.settings.checker.as_ref().map(|_| backend::POISON)
     }
 
     /// Checks that work on this device may use an object of `owner`. One that is `shared` may come
@@ -92,13 +88,12 @@ impl OpenDevice {
         ErrorKind::DeviceMismatch { expected: expected.to_string(), found: self.to_string() }.into()
     }
 
-    /// Gives up on the device when a step that cannot be put off has failed, and gives the error of
-    /// its loss. After that nothing can be queued and nothing runs, so memory is safe to let go.
+    /// Gives up on the device when a step that cannot be put off has failed. After that nothing can
+    /// be queued and nothing runs, so memory is safe to let go.
     #[cold]
-    pub(crate) fn abandon(&self, step: &str, error: &Error) -> Error {
-        let lost = self.health.lose(format!("could not {step}: {error}"));
+    pub(crate) fn abandon(&self, step: &str, error: &Error) {
+        self.health.lose(format!("could not {step}: {error}"));
         self.driver.halt();
-        lost
     }
 }
 

@@ -17,21 +17,20 @@ use crate::order::{Access, Operation};
 use crate::process::entry::api;
 use crate::stream::Stream;
 
-mod sealed {
-    pub trait Sealed {
-        const TYPE: super::ElementType;
-    }
+pub(crate) trait Sealed {
+    const TYPE: ElementType;
 }
 
 /// An element type of GEMM: `f32`, `f64`, [`f16`](struct@f16) or [`bf16`].
-pub trait Element: Pod + sealed::Sealed {
+#[allow(private_bounds)]
+pub trait Element: Pod + Sealed {
     /// The type of alpha and beta, and of the sums: `f64` for `f64`, and `f32` for the others.
     type Scalar: Pod + Into<f64>;
 }
 
 macro_rules! element {
     ($($type:ty: $name:ident, $scalar:ty);*) => {$(
-        impl sealed::Sealed for $type {
+        impl Sealed for $type {
             const TYPE: ElementType = ElementType::$name;
         }
 

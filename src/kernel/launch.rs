@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::module::{Kernel, KernelCore};
-use crate::backend::Grid;
+use crate::backend::{Grid, Queue};
 use crate::error::{Error, Result};
 use crate::memory::DeviceSlice;
 use crate::order::Operation;
@@ -103,9 +103,8 @@ impl<'a> Launch<'a> {
             capture.keep(self.kernel.clone())?;
         }
         // SAFETY: every buffer among the arguments is declared, and the caller vouches for the rest.
-        let launch = |queue: &dyn crate::backend::Queue| unsafe {
-            queue.launch(&*kernel.function, &self.grid, arguments)
-        };
+        let launch =
+            |queue: &dyn Queue| unsafe { queue.launch(&*kernel.function, &self.grid, arguments) };
         timeline.submit(Operation::named(kernel), accesses, launch).map(drop)
     }
 

@@ -11,6 +11,5 @@ pub use half::{bf16, f16};
 pub use launch::Launch;
 pub use module::{Kernel, Module};
 
-pub use crate::backend::host::HostCall;
-pub use crate::backend::{Activation, Grid};
+pub use crate::backend::{Activation, Grid, HostCall};
 pub use crate::config::Precision;

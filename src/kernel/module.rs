@@ -3,12 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::backend::host::{HostCall, HostFunction};
-use crate::backend::{self, Function, FunctionLimits};
-use crate::config::Backend;
+use crate::backend::{self, Function, FunctionLimits, HostCall};
 use crate::device::OpenDevice;
 use crate::diagnostics::Quoted;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::memory::Memory;
 use crate::process::entry::{Disposed, api};
 use crate::stream::Device;
@@ -26,9 +24,7 @@ struct Loaded {
 impl Drop for Loaded {
     /// Launches do not note their module, which keeps them cheap, so any stream may still need it.
     fn drop(&mut self) {
-        if let Err(error) = self.memory.timelines.synchronize() {
-            self.memory.device.abandon("wait for a module's kernels", &error);
-        }
+        _ = self.memory.timelines.settle();
     }
 }
 
@@ -126,10 +122,12 @@ impl Kernel {
         api("from_closure", || {
             let memory = &device.core().memory;
             memory.device.health.check()?;
-            if memory.device.settings.backend != Backend::Host {
-                return Err(Error::unsupported("a closure runs only on the host backend"));
-            }
-            Ok(Self::new(memory, name, Box::new(HostFunction::new(name, Box::new(body))), None))
+            Ok(Self::new(
+                memory,
+                name,
+                memory.device.driver.load_closure(name, Box::new(body))?,
+                None,
+            ))
         })
     }
 

@@ -26,6 +26,21 @@ use crate::transfer::{self, check_lengths};
 ///
 /// Most programs use the process's [`instance`](Self::instance). The methods without a device act on
 /// the current one, which is device 0 unless another is chosen before [`init_device`](Self::init_device).
+///
+/// ```
+/// let gpu = gpu_device_manager::GpuDeviceManager::instance();
+/// gpu.init_device()?;
+/// let stream = gpu.default_stream()?;
+/// let (mut buffer, mut back) = (stream.alloc::<u32>(2)?, [0; 2]);
+///
+/// gpu.copy_host_mem_to_device(&mut buffer, &[1, 2])?;
+/// let earlier = gpu.copy_device_mem_to_host_async(&buffer, &stream)?;
+/// gpu.copy_host_mem_to_device_async(&mut buffer, &[3, 4], &stream)?;
+/// gpu.copy_device_mem_to_host(&mut back, &buffer)?;
+/// assert_eq!((&*earlier.wait()?, back), (&[1, 2][..], [3, 4]));
+/// gpu.release_device()?;
+/// # Ok::<(), gpu_device_manager::Error>(())
+/// ```
 pub struct GpuDeviceManager {
     id: u64,
     /// The chosen device's id, written under the lock. It is read without it, so also from callbacks.

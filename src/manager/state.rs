@@ -8,7 +8,7 @@ use crate::backend::{self, Platform};
 use crate::config::{Config, Settings};
 use crate::device::{OpenDevice, Selection};
 use crate::diagnostics::TraceFile;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::stream::DeviceCore;
 
 pub(super) struct State {
@@ -26,7 +26,7 @@ impl State {
     pub(super) fn configure(&mut self, config: Config) -> Result<()> {
         if !self.devices.open.is_empty() {
             let reason = "a device is open: configure before init_device, or after release_device";
-            return Err(ErrorKind::InUse { reason }.into());
+            return Err(Error::in_use(reason));
         }
         (self.settings, self.config, self.platform) = (Some(config.resolve()?), config, None);
         Ok(())
@@ -56,7 +56,7 @@ impl State {
             (running, _) => running.clone(),
         };
         let open = OpenDevice::open(manager, &*platform, id, settings)?;
-        trace.iter().try_for_each(|file| open.start_trace(file))?;
+        open.set_recorder(trace.as_ref().map(|file| open.new_recorder(file)).transpose()?);
         let device = DeviceCore::start(open)?;
         device.memory.trace();
         self.devices.open.insert(id, device.clone());
@@ -73,20 +73,26 @@ pub(super) struct Devices {
 }
 
 impl Devices {
-    pub(super) fn start_trace(&mut self, path: &Path) -> Result<()> {
+    /// Devices that are opened from now on are traced. The open ones are left to the caller, as
+    /// starting a recorder waits for its device.
+    pub(super) fn begin_trace(
+        &mut self,
+        path: &Path,
+    ) -> Result<(Arc<TraceFile>, Vec<Arc<DeviceCore>>)> {
         if self.trace.is_some() {
-            return Err(ErrorKind::InUse { reason: "a trace is running: stop it first" }.into());
+            return Err(Error::in_use("a trace is running: stop it first"));
         }
-        let file = self.trace.insert(TraceFile::open(path)?);
-        let start = |device: &Arc<DeviceCore>| {
-            device.open.start_trace(file).map(|()| device.memory.trace())
-        };
-        self.open.values().try_for_each(start).inspect_err(|_| drop(self.stop_trace()))
+        let file = self.trace.insert(TraceFile::open(path)?).clone();
+        Ok((file, self.open.values().cloned().collect()))
+    }
+
+    pub(super) fn is_tracing_to(&self, file: &Arc<TraceFile>) -> bool {
+        self.trace.as_ref().is_some_and(|running| Arc::ptr_eq(running, file))
     }
 
     /// Traces no more work. The result waits for the work that was traced, and completes the file.
     pub(super) fn stop_trace(&mut self) -> impl FnOnce() -> Result<()> + use<> {
-        self.open.values().for_each(|device| device.open.stop_trace());
+        self.open.values().for_each(|device| device.open.set_recorder(None));
         let (file, devices) = (self.trace.take(), self.open.clone());
         move || {
             let Some(file) = file else { return Ok(()) };

@@ -30,7 +30,21 @@ impl GpuDeviceManager {
     #[track_caller]
     pub fn start_trace(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        api("start_trace", || self.state.lock().devices.start_trace(path))
+        api("start_trace", || {
+            let (file, devices) = self.state.lock().devices.begin_trace(path)?;
+            let recorders: Result<Vec<_>> =
+                devices.iter().map(|device| device.open.new_recorder(&file)).collect();
+            let state = &mut self.state.lock().devices;
+            // Another thread may have stopped it meanwhile.
+            if state.is_tracing_to(&file) {
+                let recorders = recorders.inspect_err(|_| drop(state.stop_trace()))?;
+                for (device, recorder) in devices.iter().zip(recorders) {
+                    device.open.set_recorder(Some(recorder));
+                    device.memory.trace();
+                }
+            }
+            Ok(())
+        })
     }
 
     /// Ends the trace, if one is running, and waits for the work that was queued during it. An error

@@ -114,13 +114,19 @@ impl Drop for Arena {
     }
 }
 
-/// Frees the ranges whose copies are done.
+/// Frees the ranges whose copies are done, or were those of a device that is lost.
 fn reclaim(state: &mut MutexGuard<'_, State>) -> Result<()> {
     let mut points: Vec<Point> =
         state.in_flight.iter().flat_map(|range| &range.2).cloned().collect();
+    let mut settled = Vec::new();
     MutexGuard::unlocked(state, || -> Result<()> {
         points.sort_by_key(|point| (point.timeline.id, point.count));
         for stream in points.chunk_by(|a, b| a.timeline.id == b.timeline.id) {
+            if let Some(last) = stream.last().filter(|last| last.is_lost()) {
+                last.settle();
+                settled.push(last.clone());
+                continue;
+            }
             // Finds by halving how far the stream has got.
             let mut failure = Ok(());
             _ = stream.partition_point(|point| {
@@ -133,8 +139,13 @@ fn reclaim(state: &mut MutexGuard<'_, State>) -> Result<()> {
         }
         Ok(())
     })?;
+    let is_over = |point: &Point| {
+        let covers =
+            |last: &Point| last.timeline.id == point.timeline.id && last.count >= point.count;
+        point.has_passed() || settled.iter().any(covers)
+    };
     for range in std::mem::take(&mut state.in_flight) {
-        match range.2.iter().all(Point::has_passed) {
+        match range.2.iter().all(is_over) {
             true => state.join(range.0, range.1),
             false => state.in_flight.push(range),
         }

@@ -12,7 +12,7 @@ use bytemuck::Pod;
 use super::block::{Block, Origin, OwnedBlock};
 use super::slice::{DeviceSlice, Span};
 use crate::diagnostics::Tag;
-use crate::error::{Error, ErrorKind, Rejected, Result};
+use crate::error::{Error, Rejected, Result};
 use crate::process::entry::{self, api, named};
 
 /// Device memory for elements of `T`, from [`Stream::alloc`](crate::Stream::alloc). It derefs to
@@ -20,6 +20,18 @@ use crate::process::entry::{self, api, named};
 ///
 /// Any stream of its device may use it. It may be dropped at any time: the memory is reused only
 /// after the work that was queued on it.
+///
+/// ```
+/// # use gpu_device_manager::{Config, GpuDeviceManager};
+/// # let gpu = GpuDeviceManager::new(Config::default());
+/// # let stream = gpu.device(0)?.default_stream()?;
+/// let mut pages = stream.alloc_zeroed::<u16>(6)?.into_chunks(2)?;
+/// let other = stream.device().create_stream()?;
+/// stream.fill(&mut pages[0], 1)?;
+/// other.fill(&mut pages[1], 2)?; // does not wait for the first fill
+/// assert_eq!(*stream.download(&pages[1])?.wait()?, [2, 2]);
+/// # Ok::<(), gpu_device_manager::Error>(())
+/// ```
 pub struct DeviceBuffer<T> {
     /// Its reference to the block is counted.
     span: Span,
@@ -67,9 +79,7 @@ impl<T: Pod> DeviceBuffer<T> {
         if len == 0 {
             return Err(Error::invalid("a chunk needs at least one element"));
         } else if Arc::strong_count(parent) > 1 {
-            return Err(
-                ErrorKind::InUse { reason: "a graph holds this buffer: drop it first" }.into()
-            );
+            return Err(Error::in_use("a graph holds this buffer: drop it first"));
         }
         let (mut chunks, count) = (Vec::new(), self.len().div_ceil(len));
         chunks

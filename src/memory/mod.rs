@@ -15,6 +15,7 @@ mod pinned;
 mod pinner;
 mod pool;
 mod slice;
+mod usage;
 
 pub(crate) use block::{Block, Origin, OwnedBlock, Region};
 pub use buffer::DeviceBuffer;

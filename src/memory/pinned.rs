@@ -23,6 +23,19 @@ use crate::process::entry::api;
 /// take it, on any device of its manager. The host reaches it through a guard, which first waits for
 /// the work that conflicts. It may be dropped while copies are queued; if it is too large to be
 /// pooled, the drop waits for them.
+///
+/// ```
+/// # use gpu_device_manager::{Config, GpuDeviceManager};
+/// # let gpu = GpuDeviceManager::new(Config::default());
+/// # let stream = gpu.device(0)?.default_stream()?;
+/// let (mut pinned, mut buffer) = (stream.device().alloc_pinned::<f32>(2)?, stream.alloc(2)?);
+/// pinned.write()?.fill(1.5);
+/// stream.copy(&mut buffer, &pinned)?;
+/// pinned.write()?.fill(0.0); // waits for the copy
+/// stream.copy(&mut pinned, &buffer)?;
+/// assert_eq!(*pinned.read()?, [1.5, 1.5]);
+/// # Ok::<(), gpu_device_manager::Error>(())
+/// ```
 pub struct PinnedBuffer<T>(DeviceBuffer<T>);
 
 impl<T: Pod> PinnedBuffer<T> {

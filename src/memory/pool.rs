@@ -1,7 +1,6 @@
 //! A device's memory as a whole: the driver's pool, the limit, and what to do when it runs out.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 use std::sync::{Arc, Weak};
 
 use bytesize::ByteSize;
@@ -16,7 +15,7 @@ use super::pinner::Pinner;
 use crate::backend::{Address, Queue};
 use crate::device::OpenDevice;
 use crate::diagnostics::Tag;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::order::{Operation, Point, Timeline, Timelines};
 use crate::process::entry;
 
@@ -29,18 +28,18 @@ pub(crate) struct Memory {
     pub(super) pinner: Arc<Pinner>,
     staging: Arena,
     lent: Arena,
-    ledger: Mutex<Ledger>,
+    pub(super) ledger: Mutex<Ledger>,
     caches: Mutex<BTreeMap<u64, Weak<Cache>>>,
     peers: Mutex<BTreeMap<u32, bool>>,
 }
 
 /// Written only on the way to and from the driver, never by a cache's hit.
 #[derive(Default)]
-struct Ledger {
+pub(super) struct Ledger {
     /// The bytes of all blocks, in use or cached.
-    held: u64,
+    pub(super) held: u64,
     peak: u64,
-    tags: FxHashMap<usize, Arc<Tag>>,
+    pub(super) tags: FxHashMap<usize, Arc<Tag>>,
 }
 
 impl Memory {
@@ -152,12 +151,7 @@ impl Memory {
     }
 
     fn return_freed(&self) -> Result<()> {
-        let waited = self.timelines.wait_for_frees();
-        // No wait on a lost device succeeds, but its next opening needs the memory.
-        if self.device.health.check_not_lost().is_err() {
-            self.device.driver.halt();
-        }
-        waited.and(self.device.driver.trim())
+        self.timelines.wait_for_frees().and(self.device.driver.trim())
     }
 
     /// Returns all memory that nothing uses, pinned memory too, to the system.
@@ -170,8 +164,7 @@ impl Memory {
 
     /// Hands `block` to the driver, behind all its uses.
     pub(super) fn free(&self, block: &Block, home: &Arc<Timeline>) {
-        // SAFETY: the block has no owner left. The free is ordered after its history, or else the
-        // device runs nothing any more.
+        // SAFETY: the block has no owner left, and the free is ordered after its history.
         let free = |queue: &dyn Queue| unsafe { queue.free(block.address) };
         let on = |timeline: &Arc<Timeline>| timeline.submit_free(&block.history, free);
         let janitor = &self.timelines.janitor;
@@ -182,13 +175,7 @@ impl Memory {
             block.history.settle();
             if let Err(error) = on(janitor) {
                 self.device.abandon("free a buffer", &error);
-                // The driver's pool would outlive a release for the sake of this block.
-                if janitor.queue().and_then(|(queue, _)| free(&*queue)).is_err() {
-                    log::error!(
-                        "a drop could not return {}: {error}",
-                        ByteSize(block.bytes as u64)
-                    );
-                }
+                log::error!("a drop could not return {}: {error}", ByteSize(block.bytes as u64));
             }
         }
         block.history.tag.iter().for_each(|tag| self.unbook(tag));
@@ -213,56 +200,5 @@ impl Memory {
             );
         }
         Ok(*peers.entry(peer).or_insert(is_shared))
-    }
-
-    /// The bytes in use and the bytes cached.
-    pub(crate) fn usage(&self) -> (u64, u64) {
-        let cached = self.caches().iter().map(|cache| cache.cached()).sum();
-        (self.ledger.lock().held.saturating_sub(cached), cached)
-    }
-
-    /// Shows those in the trace, if one is running. Hold no cache's lock.
-    #[inline]
-    pub(crate) fn trace(&self) {
-        #[cold]
-        fn show(memory: &Memory) {
-            memory.device.recorder().inspect(|recorder| recorder.memory(|| memory.usage()));
-        }
-        if self.device.is_observed() {
-            show(self);
-        }
-    }
-
-    /// The most that each of those has been.
-    pub(crate) fn peaks(&self) -> (u64, u64) {
-        (self.peak_in_use.get(), self.peak_cached.get())
-    }
-
-    /// The bytes that are pinned, and the most that were.
-    pub(crate) fn pinned(&self) -> (u64, u64) {
-        self.pinner.totals()
-    }
-
-    /// The largest live buffers, as the end of a sentence. Empty if there is none.
-    pub(crate) fn largest(&self) -> String {
-        let mut tags: Vec<_> = self.ledger.lock().tags.values().cloned().collect();
-        tags.retain(|tag| tag.place().is_some());
-        tags.sort_by_key(|tag| std::cmp::Reverse(tag.bytes));
-        let mut text = String::new();
-        for (index, tag) in tags.iter().take(3).enumerate() {
-            _ = write!(text, "{} {tag}", if index == 0 { "; largest:" } else { "," });
-        }
-        text
-    }
-
-    #[cold]
-    fn out_of_memory(&self, requested: u64) -> Error {
-        let free = match self.device.driver.trim().and_then(|()| self.device.driver.memory_info()) {
-            Ok(info) => info.free,
-            Err(error) => return error,
-        };
-        let ((in_use, cached), largest) = (self.usage(), self.largest());
-        let (device, limit) = (self.device.id(), self.limit);
-        ErrorKind::OutOfMemory { device, requested, in_use, cached, free, limit, largest }.into()
     }
 }

@@ -49,6 +49,18 @@ impl Span {
 /// An operation takes `&DeviceSlice` for what it reads and `&mut DeviceSlice` for what it writes, and
 /// is ordered after earlier conflicting work on any stream. All views of a buffer are ordered as one;
 /// see [`into_chunks`](super::DeviceBuffer::into_chunks) for parts that are not.
+///
+/// ```
+/// # use gpu_device_manager::{Config, GpuDeviceManager};
+/// # let gpu = GpuDeviceManager::new(Config::default());
+/// # let stream = gpu.device(0)?.default_stream()?;
+/// let mut buffer = stream.upload(&[1u8, 2, 3, 4])?;
+/// let (mut front, back) = buffer.split_at_mut(2)?;
+/// stream.copy(&mut front, &back)?;
+/// assert_eq!(*stream.download(&buffer.cast::<[u8; 2]>()?)?.wait()?, [[3, 4], [3, 4]]);
+/// assert!(buffer.slice(2..5).is_err());
+/// # Ok::<(), gpu_device_manager::Error>(())
+/// ```
 #[repr(C)]
 pub struct DeviceSlice<T> {
     span: Span,

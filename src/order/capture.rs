@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::history::{Access, History, Resource};
-use super::submit::Operation;
+use super::operation::Operation;
 use super::timeline::{Point, Role, Timeline};
 use super::traffic::Traffic;
 use crate::backend::{Executable, Route};

@@ -169,15 +169,22 @@ impl History {
         self.pending(write).iter().try_for_each(Point::wait)
     }
 
-    /// Returns once no work touches the memory any more. See [`Point::settle`].
+    /// Returns once no work touches the memory any more, and forgets that work. Call only as its sole
+    /// owner. See [`Point::settle`].
     pub(crate) fn settle(&self) {
         self.pending(true).iter().for_each(Point::settle);
+        *self.uses.lock() = Uses::default();
     }
 
     /// The pending uses on streams other than the home one. If there is none, the memory counts as
     /// never having crossed streams. Call only as its sole owner.
     pub(crate) fn come_home(&self) -> SmallVec<[Point; 2]> {
         let mut away = self.pending(true);
+        // A lost device's uses never pass, and waiting for them would pass its loss on.
+        if away.iter().any(Point::is_lost) {
+            self.settle();
+            away.clear();
+        }
         away.retain(|point| point.timeline.id != self.home);
         if away.is_empty() {
             let mut uses = self.uses.lock();

@@ -16,27 +16,30 @@
 //! A collective waits for other ranks, and so does a stream that waits for one. A late event behind
 //! either could wait for the very rank that needs it. So once a device has had a collective, or has
 //! waited for one that had, an event is recorded before each collective and each wait, and none is
-//! let go before it has passed.
+//! let go before it has passed. An aborted collective ends like one that is done, so a device that
+//! has waited for such a device is lost with it.
 //!
 //! # Note [Lock order]
 //!
-//! A communicator or a capture; the histories, by address; each other stream in turn, to get its event; the own stream,
+//! A capture; the histories, by address; each other stream in turn, to get its event; the own stream,
 //! to wait, enqueue and count in one step. Never two streams at once, and none of these while we wait
 //! for the device. A stream's events, and the pools and caches, have leaf locks of their own.
 
 mod capture;
 mod event;
 mod history;
+mod operation;
 mod registry;
 mod submit;
 mod timeline;
 mod track;
 mod traffic;
+mod wait;
 mod watch;
 
 pub(crate) use capture::{Capture, Captured};
 pub(crate) use history::{Access, History, Resource};
+pub(crate) use operation::{Operation, Recording};
 pub(crate) use registry::Timelines;
-pub(crate) use submit::{Operation, Recording};
 pub(crate) use timeline::{Point, Role, Timeline};
 pub(crate) use watch::Watch;

@@ -108,11 +108,25 @@ impl Timelines {
         closing.iter().try_for_each(Point::wait)
     }
 
+    /// Like [`synchronize`](Self::synchronize), but after a failure too no work runs any more.
+    pub(crate) fn settle(&self) -> Result<()> {
+        self.synchronize().inspect_err(|_| self.all().for_each(|timeline| timeline.end().settle()))
+    }
+
+    /// This works on a lost device too, whose next opening needs the memory.
     pub(crate) fn wait_for_frees(&self) -> Result<()> {
+        let wait = |timeline: Arc<Timeline>| {
+            let point = timeline.point(timeline.last_free.load(Relaxed));
+            point.wait().inspect_err(|_| point.settle())
+        };
+        self.all().map(wait).fold(Ok(()), Result::and)
+    }
+
+    fn all(&self) -> impl Iterator<Item = Arc<Timeline>> {
         let (open, closing) = self.snapshot();
-        let closed = closing.iter().map(|point| &point.timeline);
-        let mut all = open.iter().chain(closed).chain([&self.janitor]);
-        all.try_for_each(|timeline| timeline.point(timeline.last_free.load(Relaxed)).wait())
+        open.into_iter()
+            .chain(closing.into_iter().map(|end| end.timeline))
+            .chain([self.janitor.clone()])
     }
 
     /// Call once the device is marked as released.

@@ -9,87 +9,19 @@ use parking_lot::{MappedMutexGuard, MutexGuard};
 use smallvec::SmallVec;
 
 use super::history::{Access, History, Uses};
-use super::timeline::{Issue, Mark, Point, Timeline};
+use super::operation::{Operation, Recording};
+use super::timeline::{Issue, Point, Timeline};
 use super::track::OPERATIONS_AN_EVENT;
+use super::wait::Wait;
 use crate::backend::Queue;
 use crate::diagnostics::NvtxRange;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::process::entry::Inside;
-
-/// When an operation gets its event.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Recording {
-    /// If another stream or the host asks for it.
-    Late,
-    /// Before the stream's next operation at the latest. A stream that is waited for first needs none.
-    Soon,
-    Now,
-}
-
-/// What an operation is, apart from its operands and its work.
-#[derive(Clone, Copy)]
-pub(crate) struct Operation<'a> {
-    name: &'a dyn fmt::Display,
-    after: Option<&'a Point>,
-    recording: Recording,
-    is_replay: bool,
-    is_among_ranks: bool,
-}
-
-impl<'a> Operation<'a> {
-    #[inline]
-    pub(crate) fn named(name: &'a dyn fmt::Display) -> Self {
-        Self {
-            name,
-            after: None,
-            recording: Recording::Late,
-            is_replay: false,
-            is_among_ranks: false,
-        }
-    }
-
-    /// It also waits for `point`.
-    pub(crate) fn after(self, point: &'a Point) -> Self {
-        Self { after: Some(point), ..self }
-    }
-
-    #[inline]
-    pub(crate) fn recorded(self, recording: Recording) -> Self {
-        Self { recording, ..self }
-    }
-
-    /// Its operands are not borrowed, so the host may be using them.
-    pub(crate) fn replay(self) -> Self {
-        Self { is_replay: true, ..self }
-    }
-
-    /// It waits for other ranks. It gets an event behind it, and one at the count before its own that
-    /// passes when it starts. See Note [Waiting for ranks].
-    pub(crate) fn among_ranks(self) -> Self {
-        Self { is_among_ranks: true, recording: Recording::Soon, ..self }
-    }
-}
 
 /// The most operands of an operation that can take the short way.
 const MAX_REPEATED: usize = 16;
 
 pub(super) type Locked<'a> = SmallVec<[(&'a History, bool, MutexGuard<'a, Uses>); 6]>;
-
-pub(super) struct Wait<'a> {
-    pub(super) point: Point,
-    reason: &'static str,
-    history: Option<&'a History>,
-    mark: Option<Mark>,
-}
-
-/// The reason.
-impl fmt::Display for Wait<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.reason)?;
-        let tag = self.history.and_then(|history| history.tag.as_ref());
-        tag.map_or(Ok(()), |tag| f.write_str(" of ").and_then(|()| tag.fmt(f)))
-    }
-}
 
 impl Timeline {
     /// Queues `work` behind everything that conflicts with `accesses`, and gives the operation's
@@ -139,9 +71,12 @@ impl Timeline {
     /// Waits for an operation. A failure loses the device, as callers take it that nothing was queued.
     #[cold]
     fn finish(self: &Arc<Self>, count: u64, name: &dyn fmt::Display) -> Result<()> {
-        self.point(count).wait().map_err(|error| {
-            log::error!("{self}: operation {count} has failed: {name}");
-            self.device.abandon("wait for an operation", &error)
+        let end = self.point(count);
+        end.wait().map_err(|error| {
+            log::error!("{end} has failed: {name}");
+            let lost = self.device.health.lose(format!("could not wait for {name}: {error}"));
+            end.settle();
+            lost
         })
     }
 
@@ -171,8 +106,9 @@ impl Timeline {
         }
         let mut issue = self.issue.lock();
         issue.queue.as_ref()?;
-        self.record_if_due(&mut issue, operation.is_among_ranks).ok()?;
+        self.record_if_due(&mut issue, operation.among_ranks.is_some()).ok()?;
         issue.issued += 1;
+        operation.among_ranks.inspect(|count| count.set(issue.issued));
         issue.owes_event = operation.recording == Recording::Soon;
         counts.iter_mut().for_each(|count| **count = issue.issued);
         Some(issue)
@@ -197,13 +133,12 @@ impl Timeline {
     }
 
     /// Like [`submit`](Self::submit), for the last write of memory that has no owner any more. It
-    /// works on a released device too.
+    /// works on a released or lost device too.
     pub(crate) fn submit_free(
         self: &Arc<Self>,
         history: &History,
         work: impl FnOnce(&dyn Queue) -> Result<()>,
     ) -> Result<()> {
-        self.device.health.check_not_lost()?;
         let mut locked = Locked::new();
         locked.push((history, true, history.lock()));
         let (count, ()) = self.issue(Operation::named(&"free"), &mut locked, work)?;
@@ -255,32 +190,7 @@ impl Timeline {
         Ok((issue.issued, result))
     }
 
-    /// What the operation has to wait for: each other stream's latest point, with its event.
-    fn find_waits<'a>(
-        &self,
-        operation: &Operation<'_>,
-        locked: &mut Locked<'a>,
-    ) -> Result<Vec<Wait<'a>>> {
-        let mut waits = Vec::new();
-        let mut need = |point: &Point, reason, history| {
-            if !point.has_passed() {
-                waits.push(Wait { point: point.clone(), reason, history, mark: None });
-            }
-        };
-        if let Some(point) = operation.after.filter(|point| point.timeline.id != self.id) {
-            need(point, "an explicit wait", None);
-        }
-        for (history, write, uses) in locked.iter_mut() {
-            uses.conflicts(self, *write, |point, reason| need(point, reason, Some(*history)));
-        }
-        if !waits.is_empty() {
-            find_events(&mut waits)?;
-        }
-        Ok(waits)
-    }
-
-    /// Inserts the waits that the stream has not made yet, and leaves those in `waits`. Then counts the
-    /// operation and enters it in the histories.
+    /// Inserts the waits, counts the operation and enters it in the histories.
     fn prepare(
         self: &Arc<Self>,
         operation: &Operation<'_>,
@@ -291,19 +201,9 @@ impl Timeline {
         if issue.queue.is_none() {
             return Err(self.closed_error());
         }
-        waits.retain(|wait| wait.mark.is_some() && !issue.has_awaited(&wait.point));
-        let meets_ranks = |wait: &Wait<'_>| wait.point.timeline.commons.meets_ranks.load(Relaxed);
-        let awaits_ranks = operation.is_among_ranks || waits.iter().any(meets_ranks);
-        if awaits_ranks {
-            self.commons.meets_ranks.store(true, Relaxed);
-        }
-        self.record_if_due(&mut issue, awaits_ranks)?;
-        waits.iter().try_for_each(|wait| self.insert_wait(&mut issue, wait))?;
-        if operation.is_among_ranks && !waits.is_empty() {
-            issue.issued += 1;
-            self.record(&mut issue)?;
-        }
+        self.insert_waits(&mut issue, waits, operation.among_ranks.is_some())?;
         issue.issued += 1;
+        operation.among_ranks.inspect(|count| count.set(issue.issued));
         log::trace!("{self}: operation {}: {}", issue.issued, operation.name);
         issue.owes_event = operation.recording != Recording::Late;
         for (history, write, uses) in locked.iter_mut() {
@@ -312,32 +212,6 @@ impl Timeline {
         }
         Ok(issue)
     }
-
-    /// Puts an event between the last operation and the next, if either asks for it.
-    #[inline(always)]
-    fn record_if_due(&self, issue: &mut Issue, awaits_ranks: bool) -> Result<()> {
-        let is_due = issue.owes_event || (awaits_ranks && issue.recorded < issue.issued);
-        if is_due && !self.has_passed(issue.issued) { self.record(issue).map(drop) } else { Ok(()) }
-    }
-
-    fn insert_wait(&self, issue: &mut Issue, wait: &Wait<'_>) -> Result<()> {
-        let Some(mark) = &wait.mark else { return Ok(()) };
-        issue.open_queue().wait(mark.event.signal())?;
-        issue.note_awaited(wait.point.timeline.id, mark.count);
-        self.commons.waits.fetch_add(1, Relaxed);
-        log::trace!("{self}: waits for {}: {wait}", wait.point);
-        Ok(())
-    }
-}
-
-/// Keeps each stream's latest point, and gets its event.
-fn find_events(waits: &mut Vec<Wait<'_>>) -> Result<()> {
-    waits.sort_by_key(|wait| (wait.point.timeline.id, std::cmp::Reverse(wait.point.count)));
-    waits.dedup_by_key(|wait| wait.point.timeline.id);
-    for wait in waits {
-        wait.mark = wait.point.timeline.mark(wait.point.count)?;
-    }
-    Ok(())
 }
 
 /// Locks each history once; where one is named twice, a write wins. See Note [Lock order].
@@ -368,7 +242,7 @@ fn wait_for_turn<'a>(accesses: &mut [Access<'a>], locked: &mut Locked<'a>) -> Re
     }
     if locked.iter().any(|(history, ..)| history.has_host_access()) {
         let reason = "the host holds a guard on a pinned buffer of this graph: drop it first";
-        return Err(ErrorKind::InUse { reason }.into());
+        return Err(Error::in_use(reason));
     }
     Ok(())
 }

@@ -216,6 +216,13 @@ impl Timeline {
         Ok(())
     }
 
+    /// Puts an event between the last operation and the next, if either asks for it.
+    #[inline(always)]
+    pub(super) fn record_if_due(&self, issue: &mut Issue, awaits_ranks: bool) -> Result<()> {
+        let is_due = issue.owes_event || (awaits_ranks && issue.recorded < issue.issued);
+        if is_due && !self.has_passed(issue.issued) { self.record(issue).map(drop) } else { Ok(()) }
+    }
+
     /// Records an event behind everything issued.
     #[cold]
     pub(super) fn record(&self, issue: &mut Issue) -> Result<Mark> {
@@ -311,11 +318,21 @@ impl Point {
         self.reach(|mark| mark.event.signal().synchronize().map(|()| true)).map(drop)
     }
 
-    /// Returns once the work before the point touches no memory any more, whatever it takes.
+    /// Returns once the work before the point touches no memory any more, whatever it takes. On a lost
+    /// device the point has not passed even then, as that work may have been cut short.
     pub(crate) fn settle(&self) {
-        if let Err(error) = self.wait() {
+        let wait = |mark: Mark| {
+            mark.event.signal().synchronize().map(|()| _ = self.timeline.advance(mark.count))
+        };
+        if let Err(error) =
+            self.timeline.mark(self.count).and_then(|mark| mark.map_or(Ok(()), wait))
+        {
             self.timeline.device.abandon("wait for work on memory that is being let go", &error);
         }
+    }
+
+    pub(crate) fn is_lost(&self) -> bool {
+        self.timeline.device.health.is_lost()
     }
 
     /// Records an event now, so that waiting for the point will not wait for later work.

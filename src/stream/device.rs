@@ -1,102 +1,33 @@
-//! An open device, with its streams, memory and handles.
+//! The device that users hold.
 
 use std::fmt;
 use std::panic::Location;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytemuck::Pod;
-use bytesize::ByteSize;
-use parking_lot::Mutex;
 
-use super::Stream;
-use crate::backend::{Builtin, Library, Properties};
+use super::{DeviceCore, Stream};
+use crate::backend::Properties;
 use crate::config::Backend;
-use crate::device::OpenDevice;
-use crate::error::{Error, ErrorKind, Result};
-use crate::handles::Handles;
-use crate::memory::{Memory, PinnedBuffer};
-use crate::process::entry::{self, Disposed, api};
+use crate::error::{Error, Result};
+use crate::memory::PinnedBuffer;
+use crate::process::entry::{Disposed, api};
 
 /// An open device, from [`GpuDeviceManager::device`](crate::GpuDeviceManager::device). Clones are the
 /// same device.
+///
+/// ```
+/// # use gpu_device_manager::{Config, GpuDeviceManager};
+/// # let gpu = GpuDeviceManager::new(Config::default());
+/// let device = gpu.device(0)?;
+/// let urgent = device.create_stream_with_priority(device.highest_priority())?;
+/// drop(urgent.alloc_zeroed::<f32>(1024)?);
+/// device.trim()?;
+/// assert_eq!(device.stats()?.cached, 0);
+/// # Ok::<(), gpu_device_manager::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device(Disposed<Arc<DeviceCore>>);
-
-pub(crate) struct DeviceCore {
-    pub(crate) open: Arc<OpenDevice>,
-    pub(crate) memory: Arc<Memory>,
-    pub(crate) handles: Arc<Handles>,
-    /// Set on first use: `None` if this device cannot have them.
-    pub(crate) split_kernels: OnceLock<Option<Builtin>>,
-    /// It holds the device in turn, until a release takes it.
-    default_stream: Mutex<Option<Stream>>,
-}
-
-impl DeviceCore {
-    /// Gives the device its default stream and cuBLAS handle. A failure leaves nothing behind.
-    pub(crate) fn start(open: Arc<OpenDevice>) -> Result<Arc<Self>> {
-        let memory = Memory::new(open.clone())?;
-        let handles = Arc::new(Handles::new(memory.clone()));
-        handles.prime(Library::Cublas)?;
-        let core = Arc::new(Self {
-            open,
-            memory,
-            handles,
-            split_kernels: OnceLock::new(),
-            default_stream: Mutex::new(None),
-        });
-        let stream = Stream::create(&core, 0)?;
-        stream.set_label("default");
-        *core.default_stream.lock() = Some(stream);
-        let OpenDevice {
-            properties: Properties { id, name, total_memory, .. },
-            settings,
-            driver,
-            ..
-        } = &*core.open;
-        let (memory, versions) = (ByteSize(*total_memory), &driver.capabilities().versions);
-        log::info!(
-            "opened device {id}: {name}, {memory}; {} backend, {versions}",
-            settings.backend
-        );
-        Ok(core)
-    }
-
-    pub(crate) fn default_stream(&self) -> Result<Stream> {
-        self.open.health.check()?;
-        self.default_stream
-            .lock()
-            .clone()
-            .ok_or_else(|| ErrorKind::Released { device: self.open.id() }.into())
-    }
-
-    /// Closes the streams, waits for their work, and frees all that users do not hold. The device is
-    /// released even if this fails.
-    pub(crate) fn release(&self) -> Result<()> {
-        let Self { open, memory, handles, default_stream, .. } = self;
-        open.health.release();
-        memory.caches().iter().for_each(|cache| cache.close());
-        memory.timelines.close_all();
-        let stream = default_stream.lock().take();
-        drop(stream);
-        let result =
-            memory.timelines.synchronize().map_err(|error| open.abandon("release", &error));
-        let result = result.and(memory.trim());
-        handles.destroy_idle();
-        entry::drop_deferred();
-        open.stop_trace();
-        let (id, in_use) = (open.id(), memory.usage().0);
-        if in_use > 0 {
-            log::warn!(
-                "device {id}: {} of buffers are alive at release{}",
-                ByteSize(in_use),
-                memory.largest()
-            );
-        }
-        log::info!("released device {id}: {}", open.properties.name);
-        result
-    }
-}
 
 impl Device {
     pub(crate) fn new(core: Arc<DeviceCore>) -> Self {

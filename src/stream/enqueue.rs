@@ -9,10 +9,8 @@ use bytemuck::Pod;
 use smallvec::SmallVec;
 
 use super::Stream;
-use crate::backend::host::{HostCall, HostFunction};
-use crate::backend::{Arguments, Grid, Library, Queue};
-use crate::config::Backend;
-use crate::error::{Error, Result};
+use crate::backend::{Arguments, Driver, Grid, HostCall, Library, Queue};
+use crate::error::Result;
 use crate::handles::Lease;
 use crate::memory::{DeviceSlice, OwnedBlock, Region, byte_len};
 use crate::order::{Access, Operation};
@@ -158,7 +156,7 @@ impl<'a> Enqueue<'a> {
                     .collect();
                 Ok(issue(&Raw {
                     queue,
-                    backend: timeline.device.settings.backend,
+                    driver: &*timeline.device.driver,
                     arguments,
                     pointers,
                     handles,
@@ -178,7 +176,7 @@ impl fmt::Debug for Enqueue<'_> {
 /// What [`Enqueue::run`] gives its closure.
 pub struct Raw<'a> {
     queue: &'a dyn Queue,
-    backend: Backend,
+    driver: &'a dyn Driver,
     arguments: &'a Arguments,
     pointers: SmallVec<[*mut c_void; 6]>,
     handles: [Option<*mut c_void>; Library::ALL.len()],
@@ -208,12 +206,9 @@ impl Raw<'_> {
         work: impl Fn(&HostCall<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Result<()> {
         named("on_host", || {
-            if self.backend != Backend::Host {
-                return Err(Error::unsupported("a closure runs only on the host backend"));
-            }
-            let function = HostFunction::new("enqueue", Box::new(work));
+            let function = self.driver.load_closure("enqueue", Box::new(work))?;
             // SAFETY: the arguments are the operation's own, which is being queued.
-            unsafe { self.queue.launch(&function, &Grid::new([1; 3], [1; 3]), self.arguments) }
+            unsafe { self.queue.launch(&*function, &Grid::new([1; 3], [1; 3]), self.arguments) }
         })
     }
 }

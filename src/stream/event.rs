@@ -15,6 +15,18 @@ use crate::process::entry::{self, Disposed, api};
 
 /// The moment at which a stream has finished the work that was queued before the event was recorded.
 /// It can be awaited on any executor. Buffers need no events: they are ordered by themselves.
+///
+/// ```
+/// # use gpu_device_manager::{Config, GpuDeviceManager};
+/// # let gpu = GpuDeviceManager::new(Config::default());
+/// # let stream = gpu.device(0)?.default_stream()?;
+/// let start = stream.record_timed()?;
+/// let _zeroes = stream.alloc_zeroed::<u8>(1 << 20)?;
+/// let end = stream.record_timed()?;
+/// println!("the device took {:?}", end.elapsed_since(&start)?);
+/// assert!(start.is_done()?);
+/// # Ok::<(), gpu_device_manager::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Event(Disposed<Recorded>);
 

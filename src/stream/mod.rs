@@ -1,6 +1,7 @@
 //! The streams, events and devices that users hold.
 
 mod device;
+mod device_core;
 mod enqueue;
 mod event;
 mod lease;
@@ -12,7 +13,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use device::Device;
-pub(crate) use device::DeviceCore;
+pub(crate) use device_core::DeviceCore;
 pub(crate) use enqueue::Operands;
 pub use enqueue::{Enqueue, Raw};
 pub use event::{Completion, Event};
@@ -32,6 +33,19 @@ use crate::process::entry::{self, Contained, Disposed, api};
 ///
 /// Work on different streams runs side by side, and is ordered wherever it shares a buffer: no manual
 /// event is needed. Clones are the same stream. Dropping the last one lets its queued work finish.
+///
+/// ```
+/// # use gpu_device_manager::{Config, GpuDeviceManager};
+/// # let gpu = GpuDeviceManager::new(Config::default());
+/// let device = gpu.device(0)?;
+/// let (producer, consumer) = (device.create_stream()?, device.create_stream()?);
+/// let mut buffer = producer.alloc::<u32>(3)?;
+/// producer.fill(&mut buffer, 7)?;
+/// let download = consumer.download(&buffer)?; // waits for the fill
+/// producer.fill(&mut buffer, 8)?; // waits for the download
+/// assert_eq!(*download.wait()?, [7; 3]);
+/// # Ok::<(), gpu_device_manager::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Stream(Disposed<Arc<StreamCore>>);
 
@@ -166,7 +180,7 @@ impl Stream {
     pub fn callback(&self, callback: impl FnOnce() + Send + 'static) -> Result<()> {
         let (callback, health) = (Contained::new(callback), self.core().open.health.clone());
         let contained = move || {
-            if health.check_not_lost().is_ok()
+            if !health.is_lost()
                 && let Err(message) = entry::contain(callback.into_inner())
             {
                 log::error!("a callback panicked: {message}");

@@ -25,7 +25,7 @@ use crate::process::entry::api;
 /// println!("{stats}");
 /// # Ok::<(), gpu_device_manager::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Stats {

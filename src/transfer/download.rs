@@ -37,6 +37,16 @@ impl Storage {
 ///
 /// It holds the values as they are at its place in the stream's order. Dropping it is harmless, and
 /// it still delivers after the device is released.
+///
+/// ```
+/// # use gpu_device_manager::{Config, GpuDeviceManager};
+/// # let gpu = GpuDeviceManager::new(Config::default());
+/// # let stream = gpu.device(0)?.default_stream()?;
+/// let download = stream.download(&stream.upload(&[1, 2, 3])?)?;
+/// let sum = pollster::block_on(async { download.await.map(|values| values.iter().sum::<i32>()) });
+/// assert_eq!(sum?, 6);
+/// # Ok::<(), gpu_device_manager::Error>(())
+/// ```
 #[must_use = "a download is lost unless it is waited for"]
 pub struct Download<T> {
     watch: Disposed<Watch>,

@@ -19,10 +19,10 @@ pub(crate) use staged::{download_blocking, upload, upload_blocking};
 use crate::error::{ErrorKind, Result};
 
 #[inline]
-pub(crate) fn check_lengths(destination: usize, from: usize) -> Result<()> {
-    if destination == from {
+pub(crate) fn check_lengths(dst_len: usize, src_len: usize) -> Result<()> {
+    if dst_len == src_len {
         Ok(())
     } else {
-        Err(ErrorKind::LengthMismatch { destination, from }.into())
+        Err(ErrorKind::LengthMismatch { dst_len, src_len }.into())
     }
 }

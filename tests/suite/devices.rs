@@ -1,7 +1,8 @@
 //! Listing, choosing and using several devices.
 
-use gpu_device_manager::device::Selection;
+use gpu_device_manager::kernel::{Grid, Kernel};
 use gpu_device_manager::{Backend, Config, GpuDeviceManager};
+use gpu_device_manager::{Error, Selection};
 
 use crate::child::Child;
 use crate::common::*;
@@ -102,4 +103,30 @@ fn devices_share_pinned_buffers_and_events_but_not_memory() {
     second.copy(&mut b, &pinned).unwrap();
     gate.open();
     assert_all(&get(&gpu, &b), 5);
+}
+
+#[test]
+fn memory_that_a_lost_device_has_read_does_its_owner_no_harm() {
+    for has_event in [false, true] {
+        let gpu = host_manager(2);
+        let [owner, reader] = [0, 1].map(|id| gpu.device(id).unwrap().default_stream().unwrap());
+        let (buffer, pinned) =
+            (owner.upload(&[1u8]).unwrap(), owner.device().alloc_pinned::<u8>(1).unwrap());
+        let fault =
+            Kernel::from_closure(&reader.device(), "fault", |_| Err(Error::other("my own cause")))
+                .unwrap();
+        let (mut copy, gate) = (reader.alloc(1).unwrap(), Gate::on(&reader));
+        // SAFETY: the kernel takes no arguments.
+        unsafe { reader.launch(&fault, Grid::linear(1)).run() }.unwrap();
+        reader.copy(&mut copy, &pinned).and(reader.copy(&mut copy, &buffer)).unwrap();
+        let _event = has_event.then(|| reader.record().unwrap());
+        gate.open();
+        assert_fails(reader.synchronize(), r#"kernel "fault" failed: my own cause"#);
+
+        drop((buffer, pinned));
+        assert_works(&owner);
+        owner.device().trim().unwrap();
+        let stats = owner.device().stats().unwrap();
+        assert_eq!((stats.reserved, stats.pinned), (0, 0));
+    }
 }

@@ -113,3 +113,27 @@ fn a_borrowed_stream_is_ordered_and_not_destroyed() {
     // SAFETY: it is refused.
     assert_fails(unsafe { rig.device.borrow_stream(2 as _) }, "per-thread default stream");
 }
+
+#[cfg(feature = "cuda")]
+#[test]
+fn a_tensor_outlives_its_consumers_work_also_after_a_release() {
+    let (rig, exporter) =
+        (Rig::new(), gpu_device_manager::GpuDeviceManager::new(Default::default()));
+    let (device, mut copy) = (exporter.device(0).unwrap(), rig.filled(LARGE, 0u32));
+    let values = device.default_stream().unwrap().upload(&counting(LARGE)).unwrap();
+    // SAFETY: the tensor is read on the consumer's stream before its deleter is called. The offsets are
+    // those of `DLManagedTensorVersioned`.
+    unsafe {
+        let consumer = device.borrow_stream(rig.stream.as_raw().unwrap()).unwrap();
+        let tensor = dlpack::export(values, &[LARGE], &consumer, Abi::Versioned).unwrap();
+        exporter.release_device().unwrap();
+        Gate::on(&rig.stream).open_soon();
+        let data = tensor.byte_add(32).cast::<crate::nvidia::Raw>().read();
+        let read = |raw: &gpu_device_manager::stream::Raw<'_>| {
+            crate::nvidia::copy(raw.pointers()[0], data, 4 * LARGE, raw.stream())
+        };
+        rig.stream.enqueue().write(&mut copy).run(read).unwrap();
+        tensor.byte_add(16).cast::<unsafe extern "C" fn(crate::nvidia::Raw)>().read()(tensor);
+    }
+    assert_same(&rig.get(&copy), &counting(LARGE));
+}

@@ -53,7 +53,7 @@ fn use_before_init_is_an_error() {
     let gpu = GpuDeviceManager::new(Config::default());
     assert!(gpu.device_count().unwrap() >= 1);
     assert!(!gpu.is_device_id_init());
-    assert_eq!(gpu.default_stream().unwrap_err().kind(), &ErrorKind::NotInitialized);
+    assert!(matches!(gpu.default_stream().unwrap_err().kind(), ErrorKind::NotInitialized { .. }));
     assert_fails(gpu.create_stream(), "create_stream: no device is open: call init_device first");
     assert_fails(gpu.cublas_handle(), "call init_device first");
     gpu.release_device().unwrap();

@@ -18,8 +18,8 @@ use super::queue::{CudaQueue, CudaSignal};
 use super::status::cu;
 use super::{attribute, nvrtc, ordinal};
 use crate::backend::{
-    Address, Capabilities, Driver, GroupId, Handle, Health, Library, Link, Membership, MemoryInfo,
-    Module, Pinned, Queue, Signal,
+    Address, Capabilities, Closure, Driver, Function, GroupId, Handle, Health, Library, Link,
+    Membership, MemoryInfo, Module, Pinned, Queue, Signal,
 };
 use crate::error::{Error, Result};
 use crate::process::life;
@@ -83,7 +83,7 @@ impl Driver for CudaDriver {
     }
 
     fn halt(&self) {
-        // SAFETY: it takes no arguments. If it fails, the context runs nothing any more.
+        // SAFETY: it takes no arguments.
         _ = self.context.call(|| unsafe { cu!(cuCtxSynchronize()) });
     }
 
@@ -165,6 +165,10 @@ impl Driver for CudaDriver {
     unsafe fn load_module(&self, image: &[u8]) -> Result<Box<dyn Module>> {
         // SAFETY: the caller vouches for the image.
         Ok(Box::new(unsafe { CudaModule::load(&self.context, image) }?))
+    }
+
+    fn load_closure(&self, _name: &str, _body: Closure) -> Result<Box<dyn Function>> {
+        Err(Error::unsupported("a closure runs only on the host backend"))
     }
 
     fn new_group_id(&self) -> Result<GroupId> {

@@ -6,19 +6,13 @@ use std::sync::Arc;
 
 use super::context::{Context, Object};
 use super::library::functions;
+use super::lt::Lt;
 use super::status::{failure, text_at};
 use super::{blas, components};
 use crate::backend::{GemmCall, Handle, Library, Queue, Touch};
 use crate::error::{Error, Result};
 
 type Raw = *mut c_void;
-
-functions! {
-    Lt from "cuBLASLt" of "cuBLAS" in super::lt::files();
-    cublasLtCreate(*mut Raw) -> i32;
-    cublasLtDestroy(Raw) -> i32;
-    cublasLtGetProperty(i32, *mut i32) -> i32;
-}
 
 functions! {
     Cudnn from "cuDNN" of "cuDNN 9" in ["libcudnn.so.9", "libcudnn.so.8"].map(String::from);

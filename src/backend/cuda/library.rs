@@ -58,14 +58,14 @@ impl Loaded {
 /// Declares a table of a library's functions, whose `get()` loads it once.
 macro_rules! functions {
     ($table:ident from $name:literal of $package:literal in $files:expr; $($function:ident($($argument:ty),*) -> $result:ty;)*) => {
-        #[allow(non_snake_case)]
-        struct $table {
-            $($function: unsafe extern "C" fn($($argument),*) -> $result,)*
+        #[allow(non_snake_case, private_interfaces)]
+        pub(super) struct $table {
+            $(pub(super) $function: unsafe extern "C" fn($($argument),*) -> $result,)*
         }
 
         impl $table {
-            fn get() -> $crate::Result<&'static Self> {
-                static TABLE: std::sync::OnceLock<$crate::Result<$table>> = std::sync::OnceLock::new();
+            pub(super) fn get() -> $crate::error::Result<&'static Self> {
+                static TABLE: std::sync::OnceLock<$crate::error::Result<$table>> = std::sync::OnceLock::new();
                 let load = || {
                     let library = $crate::backend::cuda::library::Loaded::open(($name, $package), &$files)?;
                     // SAFETY: the signatures are those of the library's header.

@@ -15,12 +15,11 @@ use crate::error::Result;
 type Raw = *mut c_void;
 type Set = unsafe extern "C" fn(Raw, i32, *const c_void, usize) -> i32;
 
-pub(super) fn files() -> [String; 1] {
-    [format!("libcublasLt.so.{}", blas::version()[0])]
-}
-
 functions! {
-    Lt from "cuBLASLt" of "cuBLAS" in files();
+    Lt from "cuBLASLt" of "cuBLAS" in [format!("libcublasLt.so.{}", blas::version()[0])];
+    cublasLtCreate(*mut Raw) -> i32;
+    cublasLtDestroy(Raw) -> i32;
+    cublasLtGetProperty(i32, *mut i32) -> i32;
     cublasLtMatmulDescCreate(*mut Raw, i32, i32) -> i32;
     cublasLtMatmulDescDestroy(Raw) -> i32;
     cublasLtMatmulDescSetAttribute(Raw, i32, *const c_void, usize) -> i32;

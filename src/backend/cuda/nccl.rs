@@ -163,16 +163,18 @@ struct Pair {
 
 impl Pair {
     fn end(&self, (name, end): (&'static str, unsafe extern "C" fn(Raw) -> i32)) {
-        for communicator in [&self.leash, &self.worker] {
-            // Held to the end, so that a second caller returns only once that is reached.
-            let mut communicator = communicator.lock();
-            let raw = std::mem::replace(&mut communicator.0, ptr::null_mut());
+        let end = |communicator: &mut Raw| {
+            let raw = std::mem::replace(communicator, ptr::null_mut());
             if !raw.is_null() && life::is_running() {
                 // SAFETY: the communicator is ours, and its lock keeps other threads out.
                 let ended = self.nccl.check(name, unsafe { end(raw) });
                 ended.unwrap_or_else(|error| log::error!("leaving a group failed: {error}"));
             }
-        }
+        };
+        // Each lock is held to the end, so that a second caller returns only once that is reached.
+        end(&mut self.leash.lock().0);
+        end(&mut self.worker.lock().0);
+        end(&mut self.delivered.swap(ptr::null_mut(), Acquire));
     }
 
     fn abort(&self) {
@@ -201,7 +203,7 @@ impl Pair {
                 return Ok(false);
             }
         }
-        self.worker.lock().0 = self.delivered.load(Acquire);
+        self.worker.lock().0 = self.delivered.swap(ptr::null_mut(), Acquire);
         Ok(true)
     }
 }
@@ -330,15 +332,12 @@ impl Link for NcclLink {
     }
 
     fn close(&self) {
-        let (pair, limit, kept) = (self.pair.clone(), self.limit, self.context.clone());
-        self.context.destroy_outside_captures(move |context| {
-            match context.health.check_not_lost() {
-                // Unlike an abort, this lets the network deliver what the last kernels have sent.
-                Ok(()) => end_within(limit, move || {
-                    drop((pair.end(("ncclCommDestroy", pair.nccl.ncclCommDestroy)), kept))
-                }),
-                Err(_) => end_within(limit, move || drop((pair.abort(), kept))),
-            }
-        });
+        let (pair, context) = (self.pair.clone(), self.context.clone());
+        let leave = move || match context.health.is_lost() {
+            true => pair.abort(),
+            // Unlike an abort, this lets the network deliver what the last kernels have sent.
+            false => pair.end(("ncclCommDestroy", pair.nccl.ncclCommDestroy)),
+        };
+        end_within(self.limit, leave).unwrap_or_else(|error| log::error!("a drop failed: {error}"));
     }
 }

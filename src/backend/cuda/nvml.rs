@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_void};
 use std::ptr;
 
 use super::library::functions;
-use super::status::{failure, text_at, text_in};
+use super::status::{check_with, text_in};
 use crate::error::Result;
 
 functions! {
@@ -19,16 +19,7 @@ functions! {
 
 impl Nvml {
     fn check(&self, function: &'static str, code: i32) -> Result<()> {
-        match code {
-            0 => Ok(()),
-            // SAFETY: the text is a static C string.
-            _ => Err(failure(
-                function,
-                code,
-                unsafe { text_at((self.nvmlErrorString)(code)) },
-                false,
-            )),
-        }
+        check_with(self.nvmlErrorString, function, code)
     }
 
     /// Runs `ask` while NVML is started.

@@ -6,7 +6,7 @@ use std::ptr;
 use cust::sys::{CUdevice, CUdevice_attribute};
 
 use super::library::functions;
-use super::status::{failure, text_at, text_in};
+use super::status::{check_with, text_in};
 use super::{attribute, blas};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -37,16 +37,7 @@ type Getters = (
 
 impl Nvrtc {
     fn check(&self, function: &'static str, code: i32) -> Result<()> {
-        match code {
-            0 => Ok(()),
-            // SAFETY: the text is a static C string.
-            _ => Err(failure(
-                function,
-                code,
-                unsafe { text_at((self.nvrtcGetErrorString)(code)) },
-                false,
-            )),
-        }
+        check_with(self.nvrtcGetErrorString, function, code)
     }
 
     unsafe fn output(

@@ -245,7 +245,7 @@ impl Queue for CudaQueue {
                 .context
                 .call(|| cu!(cuStreamAddCallback(self.raw.0, function, callback.cast(), 0)));
             // The loss of the device may be an earlier launch's error, reported by a call that succeeded.
-            if queued.is_err() && self.context.health.check_not_lost().is_ok() {
+            if queued.is_err() && !self.context.health.is_lost() {
                 drop(Box::from_raw(callback));
             }
             queued

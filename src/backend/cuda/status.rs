@@ -118,6 +118,19 @@ pub(super) fn failure(
     if is_out_of_memory { Error::exhausted(kind.to_string()) } else { kind.into() }
 }
 
+/// Checks the status of a library that has a static text for each.
+pub(super) fn check_with(
+    text_of: unsafe extern "C" fn(i32) -> *const c_char,
+    function: &'static str,
+    code: i32,
+) -> Result<()> {
+    match code {
+        0 => Ok(()),
+        // SAFETY: such functions take any status, and give a static C string.
+        _ => Err(failure(function, code, unsafe { text_at(text_of(code)) }, false)),
+    }
+}
+
 /// # Safety
 /// `text` is null or a C string.
 pub(super) unsafe fn text_at(text: *const c_char) -> String {

@@ -21,30 +21,25 @@ pub(super) struct HostDevice {
 /// The part of a device that its queued work needs.
 pub(super) struct Core {
     pub(super) health: Arc<Health>,
-    /// Held shared by running work, so that losing the device can wait for it.
+    /// Held shared by running work, so that a halt can wait for it.
     running: RwLock<()>,
 }
 
 impl Core {
     /// Runs `work` unless the device is lost. If it fails, the device is.
     pub(super) fn run(&self, work: impl FnOnce() -> Result<(), String>) {
-        let running = self.running.read();
-        let outcome = if self.health.check_not_lost().is_ok() { work() } else { Ok(()) };
-        drop(running);
-        if let Err(cause) = outcome {
-            self.lose(cause);
+        // Skipped work must not queue up behind a halt.
+        let _running = (!self.health.is_lost()).then(|| self.running.read());
+        if !self.health.is_lost()
+            && let Err(cause) = work()
+        {
+            self.health.lose(cause);
         }
     }
 
     /// Waits for the work that is running.
     pub(super) fn halt(&self) {
         drop(self.running.write());
-    }
-
-    pub(super) fn lose(&self, cause: String) -> Error {
-        let lost = self.health.lose(cause);
-        self.halt();
-        lost
     }
 }
 
@@ -70,7 +65,9 @@ impl HostDevice {
         match self.checking.as_ref().and_then(|checking| checking.checker.next_call()) {
             None => Ok(()),
             Some(Fault::OutOfMemory) => Err(Error::exhausted(format!("injected in {function}"))),
-            Some(Fault::LostDevice) => Err(self.core.lose(format!("injected in {function}"))),
+            Some(Fault::LostDevice) => {
+                Err(self.core.health.lose(format!("injected in {function}")))
+            }
             Some(Fault::FailedCall) => {
                 Err(ErrorKind::Driver { function, code: 1, text: "injected".to_owned() }.into())
             }

@@ -9,11 +9,12 @@ use parking_lot::Mutex;
 use super::collective::{self, HostLink};
 use super::device::HostDevice;
 use super::gemm;
+use super::kernel::HostFunction;
 use super::queue::HostQueue;
 use super::signal::{HostSignal, Recorded};
 use crate::backend::{
-    ALIGNMENT, Address, Capabilities, Driver, GemmCall, GroupId, Handle, Library, Link, Membership,
-    MemoryInfo, Module, Pinned, Queue, Signal, Touch, own,
+    ALIGNMENT, Address, Capabilities, Closure, Driver, Function, GemmCall, GroupId, Handle,
+    Library, Link, Membership, MemoryInfo, Module, Pinned, Queue, Signal, Touch, own,
 };
 use crate::check::Live;
 use crate::error::{Error, Result};
@@ -112,6 +113,10 @@ impl Driver for HostDriver {
 
     unsafe fn load_module(&self, _image: &[u8]) -> Result<Box<dyn Module>> {
         needs_gpu("modules; use Kernel::from_closure")
+    }
+
+    fn load_closure(&self, name: &str, body: Closure) -> Result<Box<dyn Function>> {
+        Ok(Box::new(HostFunction::new(name, body)))
     }
 
     fn new_group_id(&self) -> Result<GroupId> {

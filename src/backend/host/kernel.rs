@@ -7,17 +7,15 @@ use std::{fmt, slice};
 use bytemuck::Pod;
 
 use super::{MAX_SHARED_MEMORY, MAX_THREADS};
-use crate::backend::{Arguments, Function, FunctionLimits, Grid, Touch};
+use crate::backend::{Arguments, Closure, Function, FunctionLimits, Grid, Touch};
 use crate::error::{Error, Result};
 use crate::process::entry::{self, Contained, named};
 
-type Body = Box<dyn Fn(&HostCall<'_>) -> Result<()> + Send + Sync>;
-
 #[derive(Clone)]
-pub(crate) struct HostFunction(Arc<(String, Contained<Body>)>);
+pub(super) struct HostFunction(Arc<(String, Contained<Closure>)>);
 
 impl HostFunction {
-    pub(crate) fn new(name: &str, body: Body) -> Self {
+    pub(super) fn new(name: &str, body: Closure) -> Self {
         Self(Arc::new((format!("kernel {name:?}"), Contained::new(body))))
     }
 

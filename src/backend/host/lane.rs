@@ -153,20 +153,24 @@ impl Lane {
         match item {
             Item::Work(work) => self.core.run(|| work()),
             Item::Chore(chore) => chore(),
-            Item::Callback(callback) if self.core.health.check_not_lost().is_ok() => callback(),
-            Item::Callback(callback) => drop(callback),
+            Item::Callback(callback) => self.core.run(|| {
+                callback();
+                Ok(())
+            }),
             Item::Meet(meeting) => meeting.wait_for(Duration::MAX),
             Item::Wait(position) => {
                 position.wait();
                 // What follows would pass off the results of skipped work as good.
                 if let Err(error) = position.check_intact() {
-                    self.core.lose(format!("it waited for work that was never done: {error}"));
+                    self.core
+                        .health
+                        .lose(format!("it waited for work that was never done: {error}"));
                 }
             }
         }
         let mut state = self.state.lock();
         state.done += 1;
-        state.intact += u64::from(self.core.health.check_not_lost().is_ok());
+        state.intact += u64::from(!self.core.health.is_lost());
         drop(state);
         self.progress.notify_all();
     }

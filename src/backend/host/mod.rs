@@ -20,7 +20,6 @@ use std::thread;
 
 pub(crate) use check::POISON;
 pub use kernel::HostCall;
-pub(crate) use kernel::HostFunction;
 
 use self::check::Checking;
 use self::device::HostDevice;

@@ -86,7 +86,7 @@ impl HostQueue {
         let found = detector.lock().operation(self.id, name, touches);
         found.map_err(|race| {
             checking.checker.report(race.clone());
-            self.device.core.lose(race)
+            self.device.core.health.lose(race)
         })
     }
 
@@ -189,7 +189,7 @@ impl Queue for HostQueue {
 
     unsafe fn free(&self, address: Address) -> Result<()> {
         // A lost device still takes memory back. Its work is skipped, so there is no race to look for.
-        let is_lost = self.device.core.health.check_not_lost().is_err();
+        let is_lost = self.device.core.health.is_lost();
         if is_lost { self.ensure_thread() } else { self.prepare_live("free") }?;
         let allocation = self.device.memory.take(address)?;
         if !is_lost {
@@ -273,7 +273,7 @@ impl Drop for HostQueue {
     fn drop(&mut self) {
         self.lane.close();
         if let Some(checking) = &self.device.checking {
-            let is_lost = self.device.core.health.check_not_lost().is_err();
+            let is_lost = self.device.core.health.is_lost();
             checking.detector.lock().forget_stream(self.id, is_lost);
         }
     }

@@ -21,7 +21,7 @@ pub enum Abi {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
-pub struct DataType {
+pub(crate) struct DataType {
     pub(super) code: u8,
     pub(super) bits: u8,
     pub(super) lanes: u16,

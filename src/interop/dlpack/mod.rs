@@ -25,18 +25,17 @@ use crate::order::{Operation, Recording};
 use crate::process::entry::{self, api};
 use crate::stream::Stream;
 
-mod sealed {
-    pub trait Sealed {
-        const TYPE: super::DataType;
-    }
+pub(crate) trait Sealed {
+    const TYPE: DataType;
 }
 
 /// An element type that DLPack can name: the integers up to 64 bits, and the four float types.
-pub trait Element: Pod + sealed::Sealed {}
+#[allow(private_bounds)]
+pub trait Element: Pod + Sealed {}
 
 macro_rules! element {
     ($($code:literal: $($type:ty),*);*) => {$($(
-        impl sealed::Sealed for $type {
+        impl Sealed for $type {
             const TYPE: DataType = DataType { code: $code, bits: size_of::<$type>() as u8 * 8, lanes: 1 };
         }
 
@@ -153,8 +152,10 @@ fn hand_over<T: Pod>(slice: &DeviceSlice<T>, consumer: &Stream) -> Result<()> {
 
 impl<T: Pod> Drop for Loan<T> {
     fn drop(&mut self) {
-        // This fails only on a device that takes no more work, and so will not reuse the memory.
-        _ = hand_over(&self.buffer, &self.consumer);
+        // After a release the consumer's stream is no longer ours to name, but may still have work.
+        if hand_over(&self.buffer, &self.consumer).is_err() {
+            self.consumer.timeline().device.driver.halt();
+        }
     }
 }
 
@@ -173,6 +174,22 @@ unsafe extern "C" fn delete<T: Pod>(managed: *mut c_void) {
 /// # Safety
 /// The receiver uses the memory only in work on `consumer`, or that `consumer` waits for, and before
 /// it calls the deleter. It does not use it while a graph that holds the buffer replays.
+///
+/// ```
+/// # use gpu_device_manager::{Config, GpuDeviceManager};
+/// # let gpu = GpuDeviceManager::new(Config::default());
+/// # let stream = gpu.device(0)?.default_stream()?;
+/// use gpu_device_manager::interop::dlpack::{self, Abi};
+///
+/// let values = stream.upload(&[1.0f32, 2.0])?;
+/// // SAFETY: the tensor is used only by the import, which takes it over, on the same stream.
+/// let (buffer, shape) = unsafe {
+///     let tensor = dlpack::export(values, &[1, 2], &stream, Abi::Versioned)?;
+///     dlpack::import::<f32>(&stream, tensor, Abi::Versioned)?
+/// };
+/// assert_eq!((&*stream.download(&buffer)?.wait()?, &*shape), (&[1.0, 2.0][..], &[1, 2][..]));
+/// # Ok::<(), gpu_device_manager::Error>(())
+/// ```
 #[track_caller]
 pub unsafe fn export<T: Element>(
     buffer: DeviceBuffer<T>,

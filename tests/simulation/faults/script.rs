@@ -45,7 +45,7 @@ pub fn traced_rank(gpu: &GpuDeviceManager) -> Result<()> {
     let ranks = Communicator::new(&device, 0, 1, &CommunicatorId::new(&device)?)?;
     let (mut x, mut y) = (first.upload(&[1.0f32, 2.0])?, first.alloc(2)?);
     ranks.all_reduce(&second, &mut x, Reduction::Sum)?;
-    ranks.send_receive(&first, &x, 0, &mut y, 0)?;
+    ranks.send_receive(&first, &mut y, 0, &x, 0)?;
     expect(&second, &y, &[1.0, 2.0])?;
     drop(ranks);
     gpu.release_device()

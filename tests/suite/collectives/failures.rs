@@ -22,7 +22,10 @@ fn a_rank_that_never_comes_is_an_error_and_the_device_stays_usable() {
             return;
         }
         let error = me.join().unwrap_err();
-        assert!(matches!(error.kind(), ErrorKind::Timeout { limit: LIMIT, .. }), "{error}");
+        assert!(
+            matches!(error.kind(), ErrorKind::CollectiveTimeout { limit: LIMIT, .. }),
+            "{error}"
+        );
         assert_fails(Err::<(), _>(error), "Communicator::new: the other ranks did not come within");
         assert_works(&me.rig.stream);
         me.tell("the end", &[]);
@@ -87,14 +90,18 @@ fn a_rank_that_stalls_or_dies_loses_the_others_their_device() {
 
 #[test]
 fn the_work_before_an_operation_does_not_count_against_the_limit() {
-    in_groups(&[2, 2], LIMIT, |me| {
+    in_groups(&[2, 2, 1], LIMIT, |me| {
         let (ranks, mut values) = (me.join().unwrap(), me.rig.filled(4, 1u32));
         ranks.all_reduce(&me.rig.stream, &mut values, Reduction::Sum).unwrap();
-        // On its own stream, or on one that it waits for.
-        let slow = if me.group == 0 { me.rig.stream.clone() } else { me.rig.other() };
+        let mut copy = me.rig.filled(4, 0u32);
+        // On a stream that it waits for, on its own, or on its own with a queue that fills up.
+        let slow = if me.group == 0 { me.rig.other() } else { me.rig.stream.clone() };
         slow.callback(|| thread::sleep(LIMIT * 5 / 4)).unwrap();
         slow.fill(&mut values, 3).unwrap();
         ranks.all_reduce(&me.rig.stream, &mut values, Reduction::Sum).unwrap();
-        assert_all(&me.rig.get(&values), 6);
+        for _ in 0..if me.group == 2 { 1500 } else { 0 } {
+            ranks.all_reduce_into(&me.rig.stream, &mut copy, &values, Reduction::Max).unwrap();
+        }
+        assert_all(&me.rig.get(&values), 3 * me.size);
     });
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use gpu_device_manager::check::Checker;
 use gpu_device_manager::collective::{Communicator, CommunicatorId, Reduction};
+use gpu_device_manager::kernel::{Grid, Kernel};
 use gpu_device_manager::{Backend, Config, GpuDeviceManager, Stream};
 
 use crate::common::*;
@@ -158,7 +159,7 @@ fn random_programs_match_a_model_in_checking_mode() {
                     2 => {
                         let [to, from] =
                             [rank + root, rank + SIZE - root].map(|peer| (peer % SIZE) as u32);
-                        ranks.send_receive(on, &value, to, &mut next, from).unwrap();
+                        ranks.send_receive(on, &mut next, from, &value, to).unwrap();
                         model.rotate_right(root);
                     }
                     _ => {
@@ -185,4 +186,25 @@ fn random_programs_match_a_model_in_checking_mode() {
         assert_eq!(checker.races(), [""; 0]);
         eventually(|| checker.live_objects().is_empty());
     }
+}
+
+/// On a GPU the wait would end as usual, and the copy deliver what the aborted collective has left.
+#[test]
+fn a_device_that_waits_for_a_failed_collective_is_lost_too() {
+    let gpu = manager(2, None);
+    let id = CommunicatorId::new(&gpu.device(0).unwrap()).unwrap();
+    let [rank, helper] = [0, 1].map(|id| gpu.device(id).unwrap().default_stream().unwrap());
+    let ranks = Communicator::new(&rank.device(), 0, 1, &id).unwrap();
+    let fault = Kernel::from_closure(&rank.device(), "fault", |_| panic!("on purpose")).unwrap();
+    let (mut values, mut copy) = (rank.upload(&[1u32]).unwrap(), helper.alloc(1).unwrap());
+    // The helper never reaches its wait, so the host backend's own check cannot stand in.
+    let (stalled, gate) = (Gate::on(&helper), Gate::on(&rank));
+    // SAFETY: the kernel takes no arguments.
+    unsafe { rank.launch(&fault, Grid::linear(1)).run() }.unwrap();
+    ranks.all_reduce(&rank, &mut values, Reduction::Sum).unwrap();
+    helper.copy(&mut copy, &values).unwrap();
+    gate.open();
+    eventually(|| helper.is_idle().is_err());
+    assert_fails(helper.is_idle(), "may have been cut short: device lost (device 0)");
+    stalled.open();
 }

@@ -90,7 +90,7 @@ fn every_operation(me: &Rank, ranks: &Communicator, len: usize) {
     check(&of(size - 1, len), &|dst| {
         stream.copy(dst, &part).and(ranks.broadcast(stream, dst, size - 1))
     });
-    check(&of(before, len), &|dst| ranks.send_receive(stream, &part, next, dst, before));
+    check(&of(before, len), &|dst| ranks.send_receive(stream, dst, before, &part, next));
     match rank {
         0 => (1..size).for_each(|to| ranks.send(stream, &part, to).unwrap()),
         _ => check(&of(0, len), &|dst| ranks.receive(stream, dst, 0)),
@@ -176,11 +176,11 @@ fn bad_arguments_are_refused_and_leave_the_rank_in_step() {
         assert_fails(ranks.send(stream, &two, me.rank), "would wait for itself");
         assert_fails(ranks.receive(stream, &mut two, 9), "rank 9 is out of range");
         assert_fails(
-            ranks.send_receive(stream, &three, me.rank, &mut two, me.rank),
+            ranks.send_receive(stream, &mut two, me.rank, &three, me.rank),
             "lengths differ",
         );
         assert_fails(
-            ranks.send_receive(stream, &three, 1 - me.rank, &mut two, me.rank),
+            ranks.send_receive(stream, &mut two, me.rank, &three, 1 - me.rank),
             "would wait for itself",
         );
         assert_fails(
@@ -198,5 +198,23 @@ fn bad_arguments_are_refused_and_leave_the_rank_in_step() {
         me.rig.gpu.release_device().unwrap();
         assert_eq!(*download.wait().unwrap(), [2, 2]);
         assert_fails(ranks.all_reduce(stream, &mut two, sum), "was released");
+    });
+}
+
+#[test]
+fn joining_and_leaving_do_not_disturb_a_capture() {
+    in_groups(&[2], AMPLE, |me| {
+        let (mut captured, mut sum) = (me.rig.filled(4, 0u32), me.rig.filled(4, 1u32));
+        let (graph, ()) = me
+            .rig
+            .stream
+            .capture(|s| {
+                s.fill(&mut captured, 5)?;
+                me.join()?.all_reduce(&me.rig.stream, &mut sum, Reduction::Sum)?;
+                s.fill(&mut captured.slice_mut(2..)?, 6)
+            })
+            .unwrap();
+        graph.replay(&me.rig.stream).unwrap();
+        assert_eq!([me.rig.get(&captured), me.rig.get(&sum)], [[5, 5, 6, 6], [2; 4]]);
     });
 }

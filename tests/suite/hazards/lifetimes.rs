@@ -94,7 +94,7 @@ fn a_callback_drops_a_buffer_calls_the_library_or_panics() {
     };
     rig.stream.callback(callback).unwrap();
     rig.stream.synchronize().unwrap();
-    assert_eq!(receiver.try_recv().unwrap().kind(), &ErrorKind::Reentered);
+    assert!(matches!(receiver.try_recv().unwrap().kind(), ErrorKind::Reentered { .. }));
     eventually(|| rig.device.stats().is_ok_and(|stats| (stats.in_use, stats.streams) == (0, 1)));
     assert_works(&rig.stream);
 }

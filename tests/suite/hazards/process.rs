@@ -144,7 +144,9 @@ fn fork_after_init() {
                 ];
                 drop((buffer, rig));
                 let is_right = errors.iter().all(|error| {
-                    error.as_ref().is_some_and(|error| error.kind() == &ErrorKind::Forked)
+                    error
+                        .as_ref()
+                        .is_some_and(|error| matches!(error.kind(), ErrorKind::Forked { .. }))
                 });
                 libc::_exit(if is_right { 0 } else { 1 });
             }

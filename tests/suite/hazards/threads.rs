@@ -120,7 +120,10 @@ fn release_runs_while_other_threads_work() {
             gpu.release_device().unwrap();
             for error in workers.map(|worker| worker.join().unwrap().unwrap_err()) {
                 assert!(
-                    matches!(error.kind(), ErrorKind::Released { .. } | ErrorKind::NotInitialized),
+                    matches!(
+                        error.kind(),
+                        ErrorKind::Released { .. } | ErrorKind::NotInitialized { .. }
+                    ),
                     "{error}"
                 );
             }

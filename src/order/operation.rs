@@ -1,0 +1,54 @@
+//! What an operation is, apart from its operands and its work.
+
+use std::cell::Cell;
+use std::fmt;
+
+use super::timeline::Point;
+
+/// When an operation gets its event.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Recording {
+    /// If another stream or the host asks for it.
+    Late,
+    /// Before the stream's next operation at the latest. A stream that is waited for first needs none.
+    Soon,
+    Now,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Operation<'a> {
+    pub(super) name: &'a dyn fmt::Display,
+    pub(super) after: Option<&'a Point>,
+    pub(super) recording: Recording,
+    pub(super) is_replay: bool,
+    /// For an operation that waits for other ranks: where its count is put before its work is queued.
+    pub(super) among_ranks: Option<&'a Cell<u64>>,
+}
+
+impl<'a> Operation<'a> {
+    #[inline]
+    pub(crate) fn named(name: &'a dyn fmt::Display) -> Self {
+        Self { name, after: None, recording: Recording::Late, is_replay: false, among_ranks: None }
+    }
+
+    /// It also waits for `point`.
+    pub(crate) fn after(self, point: &'a Point) -> Self {
+        Self { after: Some(point), ..self }
+    }
+
+    #[inline]
+    pub(crate) fn recorded(self, recording: Recording) -> Self {
+        Self { recording, ..self }
+    }
+
+    /// Its operands are not borrowed, so the host may be using them.
+    pub(crate) fn replay(self) -> Self {
+        Self { is_replay: true, ..self }
+    }
+
+    /// It waits for other ranks. It gets an event behind it, and one at the count before its own that
+    /// passes when it starts. See Note [Waiting for ranks].
+    pub(crate) fn among_ranks(self, count: &'a Cell<u64>) -> Self {
+        Self { among_ranks: Some(count), recording: Recording::Soon, ..self }
+    }
+}
