@@ -1,7 +1,7 @@
 //! Ranks that never come, stall or die. Without the time limit, each of these tests hangs.
 
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use gpu_device_manager::collective::{Communicator, Reduction};
@@ -21,7 +21,9 @@ fn a_rank_that_never_comes_is_an_error_and_the_device_stays_usable() {
             me.hear("the end");
             return;
         }
-        let error = me.join().unwrap_err();
+        let (id, start) = (me.id(), Instant::now());
+        let error = Communicator::new(&me.rig.device, me.rank, 2, &id).unwrap_err();
+        println!("group {}, after {:?}: {error}", me.group, start.elapsed());
         assert!(
             matches!(error.kind(), ErrorKind::CollectiveTimeout { limit: LIMIT, .. }),
             "{error}"
@@ -45,8 +47,8 @@ fn survive(me: &Rank, ranks: Communicator, spare_bytes: usize) {
         let squared = product(&rig.stream, 2, &values, &values)?;
         rig.device.create_stream()?.download(&squared)?.wait().map(drop)
     };
-    let error = { step }().unwrap_err();
-    println!("group {}: {error}", me.group);
+    let (start, error) = (Instant::now(), { step }().unwrap_err());
+    println!("group {}, after {:?}: {error}", me.group, start.elapsed());
     assert!(matches!(error.kind(), ErrorKind::DeviceLost { .. }), "{error}");
     let cause = assert_fails(rig.stream.synchronize(), "all_reduce failed on rank 0 of 2: ");
     // NCCL notices a closed connection by itself.
