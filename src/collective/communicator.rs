@@ -27,7 +27,8 @@ use crate::stream::{Device, Stream};
 /// as after a kernel's fault: every wait gives the cause, and no wrong result is delivered.
 /// `release_device` and `init_device` then give a device that works.
 ///
-/// Dropping it waits for its operations.
+/// Dropping it waits for its operations. NCCL may then wait for the other ranks to drop theirs, up to
+/// the time limit.
 pub struct Communicator(Disposed<Rank>);
 
 struct Rank {

@@ -107,7 +107,7 @@ impl Watched {
     }
 
     fn probe(&self, pending: &mut VecDeque<(Awaited, Point)>, round: u64) {
-        pending.extend(std::mem::take(&mut self.state.lock().queued));
+        pending.extend(self.state.lock().queued.drain(..));
         let Some(&((_, name), _)) = pending.front() else { return };
         self.set(Place::Query, Some((round, name)));
         if let Err(error) = self.follow(pending) {

@@ -12,7 +12,8 @@ use smallvec::SmallVec;
 
 use super::history::{Access, History, Resource};
 use super::operation::Operation;
-use super::timeline::{Point, Role, Timeline};
+use super::point::Point;
+use super::timeline::{Role, Timeline};
 use super::traffic::Traffic;
 use crate::backend::{Executable, Route};
 use crate::error::{Error, ErrorKind, Result};

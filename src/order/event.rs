@@ -1,7 +1,8 @@
 //! The pool of a device's untimed events.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{self, AtomicUsize};
 
 use parking_lot::Mutex;
 
@@ -10,49 +11,42 @@ use crate::error::Result;
 
 const MAX_IDLE: usize = 256;
 
+/// An event that nobody records again while another holds it. Waits that were queued on it are not
+/// affected by a later record.
+pub(super) type SharedEvent = Arc<dyn Signal>;
+
 #[derive(Default)]
 pub(super) struct EventPool {
-    idle: Mutex<Vec<Box<dyn Signal>>>,
+    idle: Mutex<Vec<SharedEvent>>,
     count: AtomicUsize,
 }
 
 impl EventPool {
-    pub(super) fn take(self: &Arc<Self>, driver: &dyn Driver) -> Result<PooledEvent> {
-        let idle = self.idle.lock().pop();
-        let signal = match idle {
-            Some(signal) => signal,
-            None => {
-                driver.create_signal(false).inspect(|_| _ = self.count.fetch_add(1, Relaxed))?
-            }
-        };
-        Ok(PooledEvent { signal: Some(signal), pool: self.clone() })
+    /// An event that has no other holder. Give it back, whatever becomes of it.
+    #[inline]
+    pub(super) fn take(&self, driver: &dyn Driver) -> Result<SharedEvent> {
+        let mut idle = self.idle.lock();
+        // There are no weak references, so a count of one cannot rise again.
+        if let Some(index) = idle.iter().rposition(|event| Arc::strong_count(event) == 1) {
+            atomic::fence(Acquire);
+            return Ok(idle.swap_remove(index));
+        }
+        drop(idle);
+        let event = driver.create_signal(false)?;
+        self.count.fetch_add(1, Relaxed);
+        Ok(event.into())
+    }
+
+    pub(super) fn give_back(&self, events: impl IntoIterator<Item = SharedEvent>) {
+        let mut idle = self.idle.lock();
+        idle.extend(events);
+        if idle.len() > MAX_IDLE {
+            self.count.fetch_sub(idle.len() - MAX_IDLE, Relaxed);
+            idle.truncate(MAX_IDLE);
+        }
     }
 
     pub(super) fn count(&self) -> usize {
         self.count.load(Relaxed)
-    }
-}
-
-/// An event that nobody records again while this exists. Waits that were queued on it are not
-/// affected by a later record.
-pub(super) struct PooledEvent {
-    signal: Option<Box<dyn Signal>>,
-    pool: Arc<EventPool>,
-}
-
-impl PooledEvent {
-    pub(super) fn signal(&self) -> &dyn Signal {
-        self.signal.as_deref().expect("only `drop` takes the signal")
-    }
-}
-
-impl Drop for PooledEvent {
-    fn drop(&mut self) {
-        let mut idle = self.pool.idle.lock();
-        if idle.len() < MAX_IDLE {
-            idle.extend(self.signal.take());
-        } else {
-            self.pool.count.fetch_sub(1, Relaxed);
-        }
     }
 }

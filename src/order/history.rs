@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
-use super::timeline::{Point, Role, Timeline};
+use super::point::Point;
+use super::timeline::{Role, Timeline};
 use crate::device::OpenDevice;
 use crate::diagnostics::Tag;
 use crate::error::Result;

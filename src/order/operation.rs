@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fmt;
 
-use super::timeline::Point;
+use super::point::Point;
 
 /// When an operation gets its event.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use super::timeline::{Commons, Point, Role, Timeline};
+use super::point::Point;
+use super::timeline::{Commons, Role, Timeline};
 use super::traffic::Traffic;
 use crate::backend::Queue;
 use crate::device::OpenDevice;

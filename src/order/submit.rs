@@ -10,7 +10,8 @@ use smallvec::SmallVec;
 
 use super::history::{Access, History, Uses};
 use super::operation::{Operation, Recording};
-use super::timeline::{Issue, Point, Timeline};
+use super::point::Point;
+use super::timeline::{Issue, Timeline};
 use super::track::OPERATIONS_AN_EVENT;
 use super::wait::Wait;
 use crate::backend::Queue;

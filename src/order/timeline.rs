@@ -10,7 +10,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::capture::Capture;
-use super::event::{EventPool, PooledEvent};
+use super::event::{EventPool, SharedEvent};
+use super::point::Point;
 use super::track::Track;
 use super::traffic::Traffic;
 use crate::backend::{Queue, Route};
@@ -36,7 +37,7 @@ pub(crate) enum Role {
 /// What the timelines of one device share.
 #[derive(Default)]
 pub(super) struct Commons {
-    pub(super) events: Arc<EventPool>,
+    pub(super) events: EventPool,
     pub(super) waits: AtomicU64,
     pub(super) traffic: Traffic,
     /// See Note [Waiting for ranks].
@@ -95,7 +96,7 @@ impl Issue {
 #[derive(Clone)]
 pub(super) struct Mark {
     pub(super) count: u64,
-    pub(super) event: Arc<PooledEvent>,
+    pub(super) event: SharedEvent,
 }
 
 impl Timeline {
@@ -146,7 +147,7 @@ impl Timeline {
         self.capture().map_or(Ok(()), |_| Err(Error::capture(reason)))
     }
 
-    fn refuse_host_wait(&self) -> Result<()> {
+    pub(super) fn refuse_host_wait(&self) -> Result<()> {
         self.refuse_capture("the host cannot wait for or query work that is only being recorded")
     }
 
@@ -205,13 +206,14 @@ impl Timeline {
 
     /// Notes that the device has passed `count`. A lost one may have cut that work short.
     #[inline]
-    fn advance(&self, count: u64) -> Result<()> {
+    pub(super) fn advance(&self, count: u64) -> Result<()> {
         self.device.health.check_not_lost()?;
         self.write_spans(count);
         let mut marks = self.marks.lock();
         self.completed.fetch_max(count, Release);
-        while marks.front().is_some_and(|mark| mark.count <= count) {
-            marks.pop_front();
+        if marks.front().is_some_and(|mark| mark.count <= count) {
+            let passed = marks.partition_point(|mark| mark.count <= count);
+            self.commons.events.give_back(marks.drain(..passed).map(|mark| mark.event));
         }
         Ok(())
     }
@@ -220,30 +222,33 @@ impl Timeline {
     #[inline(always)]
     pub(super) fn record_if_due(&self, issue: &mut Issue, awaits_ranks: bool) -> Result<()> {
         let is_due = issue.owes_event || (awaits_ranks && issue.recorded < issue.issued);
-        if is_due && !self.has_passed(issue.issued) { self.record(issue).map(drop) } else { Ok(()) }
+        if is_due && !self.has_passed(issue.issued) { self.record(issue) } else { Ok(()) }
     }
 
     /// Records an event behind everything issued.
     #[cold]
-    pub(super) fn record(&self, issue: &mut Issue) -> Result<Mark> {
+    pub(super) fn record(&self, issue: &mut Issue) -> Result<()> {
         let queue = issue.queue.as_ref().ok_or_else(|| self.closed_error())?;
-        let event = self.commons.events.take(&*self.device.driver)?;
-        queue.record(event.signal())?;
+        let events = &self.commons.events;
+        let event = events.take(&*self.device.driver)?;
+        if let Err(error) = queue.record(&*event) {
+            events.give_back([event]);
+            return Err(error);
+        }
         (issue.recorded, issue.owes_event) = (issue.issued, false);
-        let mark = Mark { count: issue.issued, event: Arc::new(event) };
         let mut marks = self.marks.lock();
         if marks.len() >= MAX_MARKS && !self.commons.meets_ranks.load(Relaxed) {
-            marks.pop_front();
+            events.give_back(marks.pop_front().map(|mark| mark.event));
         }
-        marks.push_back(mark.clone());
+        marks.push_back(Mark { count: issue.issued, event });
         let is_due = marks.len().is_multiple_of(SWEEP_MARKS) && self.capture().is_none();
         let older = is_due.then(|| marks[marks.len() / 2].clone());
         drop(marks);
         // A failed query only leaves events held; whoever needs its answer asks again.
-        if let Some(older) = older.filter(|older| older.event.signal().is_done().unwrap_or(false)) {
+        if let Some(older) = older.filter(|older| older.event.is_done().unwrap_or(false)) {
             _ = self.advance(older.count);
         }
-        Ok(mark)
+        Ok(())
     }
 
     /// The first event at or behind `count`, recorded now if need be. `None` if `count` has passed.
@@ -256,7 +261,8 @@ impl Timeline {
         existing().map_or_else(
             || {
                 let mut issue = self.issue.lock();
-                existing().map_or_else(|| self.record(&mut issue).map(Some), Ok)
+                existing()
+                    .map_or_else(|| self.record(&mut issue).map(|()| existing().flatten()), Ok)
             },
             Ok,
         )
@@ -278,6 +284,12 @@ impl Timeline {
     }
 }
 
+impl Drop for Timeline {
+    fn drop(&mut self) {
+        self.commons.events.give_back(self.marks.get_mut().drain(..).map(|mark| mark.event));
+    }
+}
+
 impl fmt::Display for Timeline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let role = match self.role {
@@ -286,71 +298,5 @@ impl fmt::Display for Timeline {
             Role::Capturing(_) => "capturing ",
         };
         write!(f, "{role}stream {}", self.id).and_then(|()| self.label.fmt(f))
-    }
-}
-
-/// The moment at which a stream has finished its first `count` operations.
-#[derive(Clone)]
-pub(crate) struct Point {
-    pub(crate) timeline: Arc<Timeline>,
-    pub(crate) count: u64,
-}
-
-impl fmt::Display for Point {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "operation {} of ", self.count).and_then(|()| self.timeline.fmt(f))
-    }
-}
-
-impl Point {
-    /// Whether the point is known to have passed, without asking the device.
-    #[inline]
-    pub(crate) fn has_passed(&self) -> bool {
-        self.timeline.has_passed(self.count)
-    }
-
-    /// Asks the device, without waiting for it.
-    pub(crate) fn is_done(&self) -> Result<bool> {
-        self.reach(|mark| mark.event.signal().is_done())
-    }
-
-    pub(crate) fn wait(&self) -> Result<()> {
-        self.reach(|mark| mark.event.signal().synchronize().map(|()| true)).map(drop)
-    }
-
-    /// Returns once the work before the point touches no memory any more, whatever it takes. On a lost
-    /// device the point has not passed even then, as that work may have been cut short.
-    pub(crate) fn settle(&self) {
-        let wait = |mark: Mark| {
-            mark.event.signal().synchronize().map(|()| _ = self.timeline.advance(mark.count))
-        };
-        if let Err(error) =
-            self.timeline.mark(self.count).and_then(|mark| mark.map_or(Ok(()), wait))
-        {
-            self.timeline.device.abandon("wait for work on memory that is being let go", &error);
-        }
-    }
-
-    pub(crate) fn is_lost(&self) -> bool {
-        self.timeline.device.health.is_lost()
-    }
-
-    /// Records an event now, so that waiting for the point will not wait for later work.
-    pub(crate) fn pin_down(&self) -> Result<()> {
-        self.timeline.mark(self.count).map(drop)
-    }
-
-    fn reach(&self, has_passed: impl FnOnce(&Mark) -> Result<bool>) -> Result<bool> {
-        self.timeline.refuse_host_wait()?;
-        if self.has_passed() {
-            return Ok(true);
-        }
-        self.timeline.device.health.check_not_lost()?;
-        let Some(mark) = self.timeline.mark(self.count)? else { return Ok(true) };
-        let done = has_passed(&mark)?;
-        if done {
-            self.timeline.advance(mark.count)?;
-        }
-        Ok(done)
     }
 }

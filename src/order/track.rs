@@ -9,8 +9,9 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+use super::point::Point;
 use super::submit::Locked;
-use super::timeline::{Point, Timeline};
+use super::timeline::Timeline;
 use super::wait::Wait;
 use crate::backend::Queue;
 use crate::device::{Arrow, Recorder, Slice, Timer};

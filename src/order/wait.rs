@@ -6,8 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::history::History;
 use super::operation::Operation;
+use super::point::Point;
 use super::submit::Locked;
-use super::timeline::{Issue, Mark, Point, Timeline};
+use super::timeline::{Issue, Mark, Timeline};
 use crate::error::Result;
 
 pub(super) struct Wait<'a> {
@@ -74,7 +75,7 @@ impl Timeline {
         }
         self.record_if_due(issue, awaits_ranks)?;
         for (wait, mark) in waits.iter().filter_map(|wait| Some((wait, wait.mark.as_ref()?))) {
-            issue.open_queue().wait(mark.event.signal())?;
+            issue.open_queue().wait(&*mark.event)?;
             issue.note_awaited(wait.point.timeline.id, mark.count);
             self.commons.waits.fetch_add(1, Relaxed);
             log::trace!("{self}: waits for {}: {wait}", wait.point);

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::timeline::Point;
+use super::point::Point;
 use crate::error::Result;
 use crate::process::{self, Backoff, life};
 
