@@ -32,8 +32,15 @@ pub(super) struct Track {
 #[derive(Default)]
 struct State {
     spans: VecDeque<Span>,
-    /// The recorder, and the name of the track and the times of the last slice that it was given.
-    written: Option<(Weak<Recorder>, String, [f64; 2])>,
+    written: Option<Written>,
+}
+
+/// The last operation that was written.
+struct Written {
+    recorder: Weak<Recorder>,
+    track: String,
+    count: u64,
+    end: f64,
 }
 
 /// An operation that is not known to have passed.
@@ -93,7 +100,8 @@ impl Timeline {
     }
 }
 
-/// An arrow from the operation before `point`, unless that came before the trace began.
+/// An arrow from the operation before `point`, unless that came before the trace began, or has just
+/// ended and later ones are written too.
 fn start_arrow(point: &Point, reason: String) -> Option<Arrow> {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     let arrow = Arrow { id: NEXT.fetch_add(1, Relaxed), reason };
@@ -101,8 +109,13 @@ fn start_arrow(point: &Point, reason: String) -> Option<Arrow> {
     match spans.partition_point(|span| span.slice.count <= point.count).checked_sub(1) {
         Some(index) => spans[index].tails.push(arrow.clone()),
         None => {
-            let (recorder, _, times) = written.as_ref()?;
-            recorder.upgrade()?.arrow(point.timeline.id, &arrow, false, times[1] - LEAST / 2.0);
+            let last = written.as_ref().filter(|last| last.count <= point.count)?;
+            last.recorder.upgrade()?.arrow(
+                point.timeline.id,
+                &arrow,
+                false,
+                last.end - LEAST / 2.0,
+            );
         }
     }
     Some(arrow)
@@ -143,16 +156,18 @@ impl State {
     fn write(&mut self, (stream, track): (u64, &str), span: Span) -> Result<()> {
         let Span { recorder, slice, timers, heads, tails } = span;
         let [start, end] = recorder.read(timers)?;
-        let written = self.written.take().filter(|last| last.0.as_ptr() == Arc::as_ptr(&recorder));
-        let start = written.as_ref().map_or(start, |last| start.max(last.2[1] + LEAST));
+        let written =
+            self.written.take().filter(|last| last.recorder.as_ptr() == Arc::as_ptr(&recorder));
+        let start = written.as_ref().map_or(start, |last| start.max(last.end + LEAST));
         let end = end.max(start + LEAST);
-        if written.is_none_or(|last| last.1 != track) {
+        if written.is_none_or(|last| last.track != track) {
             recorder.name_stream(stream, track);
         }
         recorder.slice(stream, &slice, [start, end]);
         heads.iter().for_each(|arrow| recorder.arrow(stream, arrow, true, start + LEAST / 2.0));
         tails.iter().for_each(|arrow| recorder.arrow(stream, arrow, false, end - LEAST / 2.0));
-        self.written = Some((Arc::downgrade(&recorder), track.to_owned(), [start, end]));
+        let (recorder, track) = (Arc::downgrade(&recorder), track.to_owned());
+        self.written = Some(Written { recorder, track, count: slice.count, end });
         Ok(())
     }
 }

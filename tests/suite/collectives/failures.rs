@@ -107,3 +107,25 @@ fn the_work_before_an_operation_does_not_count_against_the_limit() {
         assert_all(&me.rig.get(&values), 3 * me.size);
     });
 }
+
+/// Threads are refused. Processes cannot be, and get wrong values or run into the limit.
+#[test]
+fn ranks_with_other_lengths_write_nothing_beyond_their_own() {
+    in_groups(&[2, 2], LIMIT, |me| {
+        let (ranks, stream) = (me.join().unwrap(), &me.rig.stream);
+        let len = [LARGE / 4, LARGE][me.rank as usize];
+        let mut padded = me.rig.device.alloc_pinned::<u32>(2 * LARGE).unwrap();
+        padded.write().unwrap().fill(77);
+        let beyond = std::ptr::from_ref(&padded.read().unwrap()[len..]);
+        let mut values = padded.slice_mut(..len).unwrap();
+        _ = match (me.group, me.rank) {
+            (0, _) => ranks.all_reduce(stream, &mut values, Reduction::Sum),
+            (_, 0) => ranks.receive(stream, &mut values, 1),
+            _ => stream.fill(&mut values, 1).and(ranks.send(stream, &values, 0)),
+        };
+        drop(ranks);
+        // SAFETY: the buffer is alive, and the drop has waited for the work. A guard is no longer to be
+        // had if the device is lost.
+        assert_all(unsafe { &*beyond }, 77);
+    });
+}
