@@ -206,5 +206,6 @@ fn a_device_that_waits_for_a_failed_collective_is_lost_too() {
     gate.open();
     eventually(|| helper.is_idle().is_err());
     assert_fails(helper.is_idle(), "may have been cut short: device lost (device 0)");
-    stalled.open();
+    // Not `open`: a callback that has yet to start is dropped with the device.
+    drop(stalled);
 }
