@@ -22,9 +22,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use builtin::Builtin;
-pub(crate) use collective::NumberType;
 pub use collective::Reduction;
-pub(crate) use collective::{Collective, CollectiveCall, GroupId, Link, Membership};
+pub(crate) use collective::{Collective, CollectiveCall, GroupId, Link, Membership, NumberType};
 pub(crate) use copy::{Copy2d, Pattern, Route};
 pub use gemm::Activation;
 pub(crate) use gemm::{Bias, ElementType, GemmCall, GemmShape, Operand, Scalars};

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use crate::backend::{Link, Membership};
 use crate::device::OpenDevice;
 use crate::error::{Error, ErrorKind, Result};
-use crate::order::Point;
+use crate::order::{Point, count_done};
 use crate::process::{self, life};
 
 /// A number that changes with progress, and the name of the operation that is waited for.
@@ -119,12 +119,9 @@ impl Watched {
 
     /// Finds the operation that is running, and forgets those before it.
     fn follow(&self, pending: &mut VecDeque<(Awaited, Point)>) -> Result<()> {
-        let mut failure = Ok(());
-        let started = pending.partition_point(|(_, end)| {
-            let has_started = end.timeline.point(end.count - 1).is_done();
-            has_started.map_err(|error| failure = Err(error)).unwrap_or(false)
-        });
-        failure?;
+        let started = count_done(pending.make_contiguous(), |(_, end)| {
+            end.timeline.point(end.count - 1).is_done()
+        })?;
         pending.drain(..started.saturating_sub(1));
         let Some((awaited, end)) = pending.front().filter(|_| started > 0) else { return Ok(()) };
         // First, as the next query waits for a call that blocks.

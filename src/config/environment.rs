@@ -22,6 +22,12 @@ struct Variable {
     show: fn(&Settings) -> Option<String>,
 }
 
+impl Variable {
+    fn name(&self) -> String {
+        format!("{PREFIX}{}", self.suffix)
+    }
+}
+
 const VARIABLES: [Variable; 11] = [
     Variable {
         suffix: "BACKEND",
@@ -94,7 +100,7 @@ pub(super) fn config() -> Result<&'static Config> {
 impl Settings {
     /// Each setting by the name of its variable, with its value if it has one.
     pub(crate) fn list(&self) -> impl Iterator<Item = (String, Option<String>)> {
-        VARIABLES.iter().map(|known| (format!("{PREFIX}{}", known.suffix), (known.show)(self)))
+        VARIABLES.iter().map(|known| (known.name(), (known.show)(self)))
     }
 }
 
@@ -120,7 +126,7 @@ fn parse(variables: impl Iterator<Item = (String, String)>) -> Result<Config> {
         let Some(suffix) = upper.strip_prefix(PREFIX) else { continue };
         let Some(Variable { apply, .. }) = VARIABLES.iter().find(|known| known.suffix == suffix)
         else {
-            let known = VARIABLES.map(|known| format!("{PREFIX}{}", known.suffix)).join(", ");
+            let known = VARIABLES.map(|known| known.name()).join(", ");
             return Err(Error::setting(name, format!("no such variable; there are {known}")));
         };
         config = apply(config, &text).map_err(|expected| bad_value(&name, &text, expected))?;

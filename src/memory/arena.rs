@@ -14,7 +14,7 @@ use super::pinner::{Pinner, Slab};
 use super::pool::Memory;
 use crate::backend::{ALIGNMENT, Address};
 use crate::error::Result;
-use crate::order::Point;
+use crate::order::{Point, count_done};
 use crate::process::Backoff;
 
 const SLAB_BYTES: usize = 4 << 20;
@@ -127,15 +127,8 @@ fn reclaim(state: &mut MutexGuard<'_, State>) -> Result<()> {
                 settled.push(last.clone());
                 continue;
             }
-            // Finds by halving how far the stream has got.
-            let mut failure = Ok(());
-            _ = stream.partition_point(|point| {
-                point.is_done().unwrap_or_else(|error| {
-                    failure = Err(error);
-                    false
-                })
-            });
-            failure?;
+            // Asking marks the points that have passed.
+            count_done(stream, Point::is_done)?;
         }
         Ok(())
     })?;

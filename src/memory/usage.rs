@@ -22,7 +22,7 @@ impl Memory {
         }
     }
 
-    /// The most that each of those has been.
+    /// The most bytes that were in use, and the most that were cached.
     pub(crate) fn peaks(&self) -> (u64, u64) {
         (self.peak_in_use.get(), self.peak_cached.get())
     }

@@ -41,7 +41,7 @@ mod watch;
 pub(crate) use capture::{Capture, Captured};
 pub(crate) use history::{Access, History, Resource};
 pub(crate) use operation::{Operation, Recording};
-pub(crate) use point::Point;
+pub(crate) use point::{Point, count_done};
 pub(crate) use registry::Timelines;
 pub(crate) use timeline::{Role, Timeline};
 pub(crate) use watch::Watch;

@@ -70,3 +70,15 @@ impl Point {
         Ok(done)
     }
 }
+
+/// Finds by halving how many of `items` are done, where they finish in their order.
+pub(crate) fn count_done<T>(items: &[T], is_done: impl Fn(&T) -> Result<bool>) -> Result<usize> {
+    let mut failure = Ok(());
+    let count = items.partition_point(|item| {
+        is_done(item).unwrap_or_else(|error| {
+            failure = Err(error);
+            false
+        })
+    });
+    failure.map(|()| count)
+}

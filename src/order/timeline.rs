@@ -258,14 +258,15 @@ impl Timeline {
             let found = marks.get(marks.partition_point(|mark| mark.count < count)).cloned();
             if self.has_passed(count) { Some(None) } else { found.map(Some) }
         };
-        existing().map_or_else(
-            || {
-                let mut issue = self.issue.lock();
-                existing()
-                    .map_or_else(|| self.record(&mut issue).map(|()| existing().flatten()), Ok)
-            },
-            Ok,
-        )
+        if let Some(mark) = existing() {
+            return Ok(mark);
+        }
+        let mut issue = self.issue.lock();
+        if let Some(mark) = existing() {
+            return Ok(mark);
+        }
+        self.record(&mut issue)?;
+        Ok(existing().flatten())
     }
 
     /// Takes no more work and gives the stream back, leaving a final event.

@@ -66,19 +66,23 @@ impl Pair {
         let is_late = || start.elapsed() > member.limit || !life::is_running();
         let (rank, size, id) = (member.rank as i32, member.size as i32, UniqueId(member.id));
         let (mut nonblocking, mut blocking) = (Options::new(false), Options::new(true));
+        // A call may report success while it is still in progress.
+        let finish = |name, code, leash| {
+            // SAFETY: the leash is ours, and its lock is held.
+            unsafe {
+                nccl.finish((name, if code == 0 { IN_PROGRESS } else { code }), leash, is_late)
+            }
+        };
         // SAFETY: the outputs outlive the calls' progress, and the options are read at once.
         unsafe {
             let code =
                 (nccl.ncclCommInitRankConfig)(&mut leash.0, size, id, rank, &mut nonblocking);
-            // It may report success while it is still in progress.
-            let code = if code == 0 { IN_PROGRESS } else { code };
-            if !nccl.finish(("ncclCommInitRankConfig", code), leash.0, is_late)? {
+            if !finish("ncclCommInitRankConfig", code, leash.0)? {
                 return Ok(false);
             }
             let code =
                 (nccl.ncclCommSplit)(leash.0, 0, rank, self.delivered.as_ptr(), &mut blocking);
-            let code = if code == 0 { IN_PROGRESS } else { code };
-            if !nccl.finish(("ncclCommSplit", code), leash.0, is_late)? {
+            if !finish("ncclCommSplit", code, leash.0)? {
                 return Ok(false);
             }
         }

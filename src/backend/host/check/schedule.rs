@@ -3,12 +3,12 @@
 //! A waiter runs its own lane and what that lane waits for, so a consumer that lacks a wait overtakes
 //! its producer. By the seed, steps of other lanes are mixed in.
 //!
-//! A lane that waits for other ranks makes all of their work run, in any order.
-//!
 //! Callbacks are the exception, as a program may block in one or wait for one by its own means. Each
 //! runs on a thread, and is waited for only during [`PATIENCE`]. One that nothing waits for is run
 //! once the program has left the backend alone for that long, or after [`MOST_DELAYS`] times as long
 //! if it never does. Only then does timing affect the order.
+//!
+//! A lane that waits for other ranks makes all of their work run, in any order.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};

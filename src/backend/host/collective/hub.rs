@@ -133,15 +133,14 @@ impl Meeting {
     /// Takes the letters, in the order of the senders, once the wait is over.
     pub(super) fn collect(&self) -> Result<Vec<Letter>, String> {
         let mut state = self.hub.state.lock();
-        let gone = match self.outcome(&state) {
-            Ok(true) => None,
-            Err(gone) => Some(format!("rank {gone}, which")),
+        let rank = self.rank;
+        match self.outcome(&state) {
+            Ok(true) => {}
+            Err(gone) => return Err(format!("rank {rank} waited for rank {gone}, which has left")),
             // The last letter of a rank that was leaving has come in since.
-            Ok(false) => Some("a group that one".to_owned()),
-        };
-        gone.map_or(Ok(()), |gone| Err(format!("rank {} waited for {gone} has left", self.rank)))?;
-        let take =
-            |sender: &(u32, Topic)| state.letters.get_mut(&(*sender, self.rank))?.pop_front();
+            Ok(false) => return Err(format!("rank {rank} waited for a group that one has left")),
+        }
+        let take = |sender: &(u32, Topic)| state.letters.get_mut(&(*sender, rank))?.pop_front();
         Ok(self.senders.iter().filter_map(take).collect())
     }
 }
