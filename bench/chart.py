@@ -25,7 +25,9 @@ def read(paths: list[Path]) -> tuple[list[Row], str]:
     lines = [line for path in paths for line in path.read_text(encoding="utf-8").splitlines()]
     machines = [line.partition(": ")[2] for line in lines if line[:1] == "#" and "cores;" in line]
     records = csv.reader(line for line in lines if line[:1] != "#")
-    rows = [dict(zip(COLUMNS, row)) for row in records if len(row) == len(COLUMNS) and row != COLUMNS]
+    rows = [
+        dict(zip(COLUMNS, row)) for row in records if len(row) == len(COLUMNS) and row != COLUMNS
+    ]
     if not rows:
         raise ValueError("there are no rows from `bench --csv`")
     return rows, machines[0] if machines else ""
@@ -42,7 +44,10 @@ def draw_copies(axes: Axes, rows: list[Row], direction: str) -> None:
         values = [rates[contender][size] for size in sizes]
         axes.plot(sizes, values, style, color=colour, marker=".", label=contender)
     axes.set_xscale("log", base=2)
-    axes.set_xticks([1 << 12, 1 << 16, 1 << 20, 1 << 25, 1 << 30], ["4 KiB", "64 KiB", "1 MiB", "32 MiB", "1 GiB"])
+    axes.set_xticks(
+        [1 << 12, 1 << 16, 1 << 20, 1 << 25, 1 << 30],
+        ["4 KiB", "64 KiB", "1 MiB", "32 MiB", "1 GiB"],
+    )
     axes.set(title=f"Copies {direction}", ylabel="GB/s", ylim=(0, None))
     axes.grid(alpha=0.3)
     axes.legend()
@@ -56,7 +61,11 @@ def is_headline(row: Row) -> bool:
         return row["contender"] == "driver" and row["case"].endswith("1.0 GiB")
     if row["benchmark"] == "gemm":
         return row["case"].startswith(("geometric mean", "minimum"))
-    return "reserved" not in row["case"] and row["contender"] != "cust" and "threads: 8" not in row["case"]
+    return (
+        "reserved" not in row["case"]
+        and row["contender"] != "cust"
+        and "threads: 8" not in row["case"]
+    )
 
 
 def draw_ratios(axes: Axes, rows: list[Row]) -> None:

@@ -13,7 +13,7 @@ try:
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.set_grad_enabled(False)
     torch.zeros(1, device="cuda").cpu()
-except Exception as error:
+except Exception as error:  # noqa: BLE001 (the benchmark reports it)
     print(f"error: {error!r}")
     sys.exit(1)
 
@@ -103,7 +103,7 @@ def main() -> None:
         task, *arguments = line.rstrip("\n").split("\t")
         try:
             print(tasks[task](*arguments))
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 (the benchmark reports it)
             print(f"error: {error!r}")
 
 
