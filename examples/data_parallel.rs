@@ -9,21 +9,26 @@
 //! ```
 
 mod common;
+#[path = "common/temporary.rs"]
+mod temporary;
 
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
+use anstream::println;
 use clap::Parser;
 use gpu_device_manager::Selection;
 use gpu_device_manager::collective::{Communicator, CommunicatorId, Reduction};
 use gpu_device_manager::kernel::sgemm;
 use gpu_device_manager::{Backend, Config, Device, GpuDeviceManager};
+use tempfile::TempPath;
 
-use common::Result;
+use common::{Result, about};
+use temporary::Temporary;
 
 const BATCH: usize = 512;
 const INPUTS: usize = 32;
@@ -113,13 +118,16 @@ fn in_one_process(gpu: &GpuDeviceManager) -> Result<()> {
 }
 
 /// Makes the file appear whole, and leaves alone one that is there.
-fn write_id(path: &Path, id: CommunicatorId) -> Result<()> {
+fn write_id(path: &Path, id: CommunicatorId) -> io::Result<TempPath> {
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
     file.write_all(&id.to_bytes())?;
-    file.persist_noclobber(path).map(drop).map_err(|failed| match failed.error.kind() {
-        ErrorKind::AlreadyExists => "it exists: remove it if an earlier run has left it".into(),
-        _ => failed.error.into(),
-    })
+    file.persist_noclobber(path).map_err(|failed| match failed.error.kind() {
+        ErrorKind::AlreadyExists => {
+            io::Error::other("it exists: remove it if an earlier run has left it")
+        }
+        _ => failed.error,
+    })?;
+    TempPath::try_from_path(path)
 }
 
 fn read_id(path: &Path) -> Result<CommunicatorId> {
@@ -139,15 +147,13 @@ fn under_launcher(gpu: &GpuDeviceManager, (rank, size): (u32, u32), path: &Path)
         return Err("ranks in several processes need GPUs: build with `--features cuda`".into());
     }
     let device = gpu.device(gpu.select_device(Selection::LocalRank)?)?;
-    let in_file = |error| format!("{}: {error}", path.display());
     let ranks = if rank == 0 {
         let id = CommunicatorId::new(&device)?;
-        write_id(path, id).map_err(in_file)?;
-        let joined = Communicator::new(&device, rank, size, &id);
-        fs::remove_file(path)?;
-        joined?
+        // The file goes once all ranks have joined, or when the launcher stops this one.
+        let _file = about(path, || Ok(Temporary::new(|| write_id(path, id))?))?;
+        Communicator::new(&device, rank, size, &id)?
     } else {
-        Communicator::new(&device, rank, size, &read_id(path).map_err(in_file)?)?
+        Communicator::new(&device, rank, size, &about(path, || read_id(path))?)?
     };
     compare(&device, &ranks)
 }

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
+use anstream::println;
 use gpu_device_manager::{Backend, Device, GpuDeviceManager, kernel};
 
 use common::Result;

@@ -8,6 +8,7 @@ mod common;
 
 use std::process::ExitCode;
 
+use anstream::println;
 use gpu_device_manager::kernel::{Activation, Gemm, Grid, Kernel, Module};
 use gpu_device_manager::{Backend, Device, DeviceBuffer, DeviceSlice, GpuDeviceManager, Stream};
 

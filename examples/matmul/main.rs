@@ -7,20 +7,24 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod npy;
+mod range;
+#[path = "../common/temporary.rs"]
+mod temporary;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use anstream::println;
 use clap::{Parser, ValueEnum};
 use gpu_device_manager::kernel::Precision;
 use gpu_device_manager::memory::Matrix;
 use gpu_device_manager::{Backend, Config, DeviceSlice, GpuDeviceManager, kernel};
 
 use common::Result;
-use npy::{HostMatrix, Output};
+use npy::{Float, HostMatrix, Output};
 
-/// Multiplies two matrices in float32. Without files, it generates two and checks their product.
+/// Multiplies two matrices, by default in float32. Without files, it generates two and checks their product.
 #[derive(Parser)]
 struct Arguments {
     /// The left matrix: a .npy file of float32 or float64, in C or Fortran order
@@ -38,31 +42,40 @@ struct Arguments {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Mode {
+    /// Float32
     Full,
+    /// Float32, from several products on tensor cores
     Split,
+    /// Float32, from operands that are rounded to TF32
     Tf32,
+    /// Float64, for the output too
+    Double,
 }
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    common::run(|gpu| matmul(gpu, &arguments))
+    common::run(|gpu| {
+        let precision = match arguments.precision {
+            None => return matmul::<f32>(gpu, &arguments),
+            Some(Mode::Double) => return matmul::<f64>(gpu, &arguments),
+            Some(Mode::Full) => Precision::Full,
+            Some(Mode::Split) => Precision::Split,
+            Some(Mode::Tf32) => Precision::Tf32,
+        };
+        gpu.configure(Config::default().sgemm_precision(precision))?;
+        matmul::<f32>(gpu, &arguments)
+    })
 }
 
-fn matmul(gpu: &GpuDeviceManager, arguments: &Arguments) -> Result<()> {
+fn matmul<T: Float>(gpu: &GpuDeviceManager, arguments: &Arguments) -> Result<()> {
     let output = arguments.output.as_deref().map(Output::create).transpose()?;
-    if let Some(mode) = arguments.precision {
-        gpu.configure(Config::default().sgemm_precision(match mode {
-            Mode::Full => Precision::Full,
-            Mode::Split => Precision::Split,
-            Mode::Tf32 => Precision::Tf32,
-        }))?;
-    }
     let (a, b, c);
     if let (Some(a_path), Some(b_path)) = (&arguments.a, &arguments.b) {
-        (a, b) = step("read", || Ok((npy::read(a_path)?, npy::read(b_path)?)))?;
+        (a, b) = step("read", || Ok((npy::read::<T>(a_path)?, npy::read(b_path)?)))?;
         c = multiply(gpu, &a, &b).map_err(|cause| {
             format!("cannot multiply {} by {}: {cause}", a_path.display(), b_path.display())
         })?;
+        range::check_product(&a, &b, &c)?;
     } else {
         (a, b) = step("generate", || Ok((generate(1536, 1024), generate(1024, 1280))))?;
         c = multiply(gpu, &a, &b)?;
@@ -72,7 +85,11 @@ fn matmul(gpu: &GpuDeviceManager, arguments: &Arguments) -> Result<()> {
     output.map_or(Ok(()), |output| step("write", || output.write(a.rows, b.columns, &c)))
 }
 
-fn multiply(gpu: &GpuDeviceManager, a: &HostMatrix, b: &HostMatrix) -> Result<Vec<f32>> {
+fn multiply<T: Float>(
+    gpu: &GpuDeviceManager,
+    a: &HostMatrix<T>,
+    b: &HostMatrix<T>,
+) -> Result<Vec<T>> {
     let (m, k, n) = (a.rows, a.columns, b.columns);
     if k != b.rows {
         return Err(format!("inner dimensions differ: {m}×{k} and {}×{n}", b.rows).into());
@@ -93,7 +110,7 @@ fn multiply(gpu: &GpuDeviceManager, a: &HostMatrix, b: &HostMatrix) -> Result<Ve
     let (a, b) = (view(a, &a_device)?, view(b, &b_device)?);
     let mut product = || -> Result<Duration> {
         let start = stream.record_timed()?;
-        kernel::sgemm(&stream, 1.0, a, b, 0.0, c_device.matrix_mut(m, n)?)?;
+        kernel::gemm(&stream, T::from(1.0), a, b, T::from(0.0), c_device.matrix_mut(m, n)?)?;
         Ok(stream.record_timed()?.elapsed_since(&start)?)
     };
     if backend == Backend::Cuda {
@@ -106,14 +123,14 @@ fn multiply(gpu: &GpuDeviceManager, a: &HostMatrix, b: &HostMatrix) -> Result<Ve
     step("download", || {
         let mut c = Vec::new();
         c.try_reserve_exact(len)?;
-        c.resize(len, 0.0);
+        c.resize(len, T::from(0.0));
         gpu.copy_device_mem_to_host(&mut c, &c_device)?;
         Ok(c)
     })
 }
 
 /// A column-major matrix is the transpose of a row-major one, so no value has to move.
-fn view<'a>(matrix: &HostMatrix, values: &'a DeviceSlice<f32>) -> Result<Matrix<'a, f32>> {
+fn view<'a, T: Float>(matrix: &HostMatrix<T>, values: &'a DeviceSlice<T>) -> Result<Matrix<'a, T>> {
     Ok(if matrix.is_column_major {
         values.matrix(matrix.columns, matrix.rows)?.t()
     } else {
@@ -122,16 +139,16 @@ fn view<'a>(matrix: &HostMatrix, values: &'a DeviceSlice<f32>) -> Result<Matrix<
 }
 
 /// Small integers, whose product is exact in any order of summation.
-fn generate(rows: usize, columns: usize) -> HostMatrix {
+fn generate<T: Float>(rows: usize, columns: usize) -> HostMatrix<T> {
     let mut random = fastrand::Rng::with_seed(rows as u64);
-    let values = (0..rows * columns).map(|_| random.i8(-8..=8).into()).collect();
-    HostMatrix { rows, columns, is_column_major: false, values }
+    let values = (0..rows * columns).map(|_| f32::from(random.i8(-8..=8)).into()).collect();
+    HostMatrix { rows, columns, is_column_major: false, is_narrowed: false, values }
 }
 
 /// Freivalds' check, that `a * (b * x)` is `c * x`, covers every entry without a second product.
-fn check(a: &HostMatrix, b: &HostMatrix, c: &[f32]) -> Result<()> {
-    let times = |matrix: &[f32], x: &[f64]| -> Vec<f64> {
-        let dot = |row: &[f32]| row.iter().zip(x).map(|(&value, x)| f64::from(value) * x).sum();
+fn check<T: Float>(a: &HostMatrix<T>, b: &HostMatrix<T>, c: &[T]) -> Result<()> {
+    let times = |matrix: &[T], x: &[f64]| -> Vec<f64> {
+        let dot = |row: &[T]| row.iter().zip(x).map(|(&value, x)| value.into() * x).sum();
         matrix.chunks(x.len()).map(dot).collect()
     };
     let x: Vec<f64> = (0..b.columns).map(|_| fastrand::u16(1..).into()).collect();

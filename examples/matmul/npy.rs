@@ -5,24 +5,46 @@ use std::io::{self, BufReader, BufWriter, ErrorKind, Read};
 use std::panic;
 use std::path::{Path, PathBuf};
 
-use npyz::{DType, Deserialize, NpyFile, NpyHeader, Order, TypeChar, WriteOptions, WriterBuilder};
+use anstream::println;
+use gpu_device_manager::kernel;
+use npyz::{
+    AutoSerialize, DType, Deserialize, NpyFile, NpyHeader, Order, TypeChar, WriteOptions,
+    WriterBuilder,
+};
 use tempfile::NamedTempFile;
 
-use crate::common::Result;
+use crate::common::{Result, about};
+use crate::range;
+use crate::temporary::Temporary;
+
+/// A type to multiply in.
+pub trait Float: kernel::Element<Scalar = Self> + AutoSerialize + From<f32> + Into<f64> {
+    fn from_float64(values: Vec<f64>) -> Result<Vec<Self>>;
+}
+
+impl Float for f32 {
+    fn from_float64(values: Vec<f64>) -> Result<Vec<Self>> {
+        range::narrow(values)
+    }
+}
+
+impl Float for f64 {
+    fn from_float64(values: Vec<f64>) -> Result<Vec<Self>> {
+        Ok(values)
+    }
+}
 
 /// A matrix on the host, with its values in the order in which they were stored.
-pub struct HostMatrix {
+pub struct HostMatrix<T> {
     pub rows: usize,
     pub columns: usize,
     pub is_column_major: bool,
-    pub values: Vec<f32>,
+    /// Whether the values were rounded from float64.
+    pub is_narrowed: bool,
+    pub values: Vec<T>,
 }
 
-fn about<T>(path: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    work().map_err(|cause| format!("{}: {cause}", path.display()).into())
-}
-
-pub fn read(path: &Path) -> Result<HostMatrix> {
+pub fn read<T: Float>(path: &Path) -> Result<HostMatrix<T>> {
     about(path, || {
         let mut reader = BufReader::new(File::open(path)?);
         let header = read_header(&mut reader)?;
@@ -38,15 +60,15 @@ pub fn read(path: &Path) -> Result<HostMatrix> {
             return Err("holds records, not float32 or float64".into());
         };
         let values = match (dtype.type_char(), dtype.size_field()) {
-            (TypeChar::Float, 4) => read_values(file, len, |value: f32| value)?,
-            (TypeChar::Float, 8) => {
-                let values = read_values(file, len, |value: f64| value as f32)?;
-                println!("note: {} is float64, and is narrowed to float32", path.display());
-                values
-            }
+            (TypeChar::Float, 4) => read_values::<f32, T>(file, len)?,
+            (TypeChar::Float, 8) => T::from_float64(read_values::<f64, f64>(file, len)?)?,
             _ => return Err(format!("holds '{dtype}', not float32 or float64").into()),
         };
-        Ok(HostMatrix { rows, columns, is_column_major, values })
+        let is_narrowed = dtype.size_field() > size_of::<T>() as u64;
+        if is_narrowed {
+            println!("note: {} is float64, and is narrowed to float32", path.display());
+        }
+        Ok(HostMatrix { rows, columns, is_column_major, is_narrowed, values })
     })
 }
 
@@ -69,18 +91,14 @@ fn read_header(reader: &mut BufReader<File>) -> Result<NpyHeader> {
     })
 }
 
-fn read_values<T: Deserialize>(
-    file: NpyFile<impl Read>,
-    len: usize,
-    narrow: impl Fn(T) -> f32,
-) -> Result<Vec<f32>> {
+fn read_values<S: Deserialize, T: From<S>>(file: NpyFile<impl Read>, len: usize) -> Result<Vec<T>> {
     // This grows with what the file holds, whatever its header claims.
     let mut values = Vec::new();
-    for value in file.data()? {
+    for value in file.data::<S>()? {
         match value {
             Ok(value) => {
                 values.try_reserve(1)?;
-                values.push(narrow(value));
+                values.push(value.into());
             }
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
                 let found = values.len();
@@ -97,7 +115,7 @@ pub struct Output<'a> {
     path: &'a Path,
     /// `path`, with links followed.
     target: PathBuf,
-    draft: NamedTempFile,
+    draft: Temporary<NamedTempFile>,
 }
 
 impl<'a> Output<'a> {
@@ -111,9 +129,10 @@ impl<'a> Output<'a> {
                 return Err("cannot be written: it is read-only".into());
             }
             // Unlike tempfile's own, a file that is created this way has ordinary permissions.
-            let draft = tempfile::Builder::new()
-                .make_in(target.parent().unwrap_or(&target), |path| File::create_new(path))
-                .map_err(|error| format!("cannot be written: {error}"))?;
+            let folder = target.parent().unwrap_or(&target);
+            let create = || tempfile::Builder::new().make_in(folder, |path| File::create_new(path));
+            let draft =
+                Temporary::new(create).map_err(|error| format!("cannot be written: {error}"))?;
             if let Some(old) = old {
                 draft.as_file().set_permissions(old.permissions())?;
             }
@@ -122,7 +141,7 @@ impl<'a> Output<'a> {
     }
 
     /// Writes a row-major matrix, and moves the file into place.
-    pub fn write(self, rows: usize, columns: usize, values: &[f32]) -> Result<()> {
+    pub fn write<T: Float>(self, rows: usize, columns: usize, values: &[T]) -> Result<()> {
         let Self { path, target, draft } = self;
         let write = || -> io::Result<()> {
             let mut writer = WriteOptions::new()
@@ -132,8 +151,7 @@ impl<'a> Output<'a> {
                 .begin_nd()?;
             writer.extend(values.iter().copied())?;
             writer.finish()?;
-            draft.persist(target)?;
-            Ok(())
+            fs::rename(draft.path(), target)
         };
         about(path, || write().map_err(|error| format!("cannot be written: {error}").into()))
     }

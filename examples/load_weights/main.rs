@@ -1,33 +1,36 @@
-//! Loads a memory-mapped safetensors file onto the device, and reads it back to check it.
+//! Loads a model from memory-mapped safetensors files onto the device, and reads it back to check it.
 //!
 //! ```text
-//! cargo run --release --example load_weights -- model.safetensors
+//! cargo run --release --example load_weights -- model.safetensors    # or the model's folder
 //! ```
 
+mod checkpoint;
+#[path = "../common/mod.rs"]
 mod common;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
+use anstream::println;
 use clap::Parser;
 use gpu_device_manager::{DeviceBuffer, GpuDeviceManager, Stream};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use memmap2::Mmap;
+use safetensors::Dtype;
 use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
 
+use checkpoint::Shard;
 use common::Result;
 
 /// The bytes between two moves of the progress bar: enough for a copy to reach its full speed.
 const PIECE: usize = 256 << 20;
 
-/// Loads a safetensors file onto the device.
+/// Loads a model's weights onto the device.
 #[derive(Parser)]
 struct Arguments {
-    /// The file to load. Without one, a file of 128 MiB is generated
+    /// A safetensors file, an index of shards or a model's folder. Without one, a file of 128 MiB is generated
     path: Option<PathBuf>,
 }
 
@@ -37,30 +40,13 @@ type Weights = BTreeMap<String, DeviceBuffer<u8>>;
 fn main() -> ExitCode {
     let Arguments { path } = Arguments::parse();
     common::run(|gpu| match path {
-        Some(path) => {
-            load(gpu, &path).map_err(|cause| format!("{}: {cause}", path.display()).into())
-        }
-        None => {
-            let directory = tempfile::tempdir()?;
-            let path = directory.path().join("generated.safetensors");
-            generate(&path)?;
-            load(gpu, &path)
-        }
+        Some(path) => load(gpu, &checkpoint::open(&path)?),
+        None => load(gpu, &[generate()?]),
     })
 }
 
-fn load(gpu: &GpuDeviceManager, path: &Path) -> Result<()> {
-    let file = File::open(path)?;
-    if !file.metadata()?.is_file() {
-        return Err("not a regular file".into());
-    }
-    // SAFETY: as with any mapping, no other program may change the file while it is being loaded.
-    let map = unsafe { Mmap::map(&file) }?;
-    let mut tensors = SafeTensors::deserialize(&map)
-        .map_err(|cause| format!("cut off, or not a safetensors file: {cause}"))?
-        .tensors();
-    // In the file's order, the system can read ahead.
-    tensors.sort_by_key(|(_, tensor)| tensor.data().as_ptr());
+fn load(gpu: &GpuDeviceManager, shards: &[Shard]) -> Result<()> {
+    let tensors = checkpoint::tensors(shards)?;
     let bytes = tensors.iter().map(|(_, tensor)| tensor.data().len() as u64).sum();
 
     gpu.init_device()?;
@@ -121,8 +107,8 @@ fn check(gpu: &GpuDeviceManager, name: &str, buffer: &DeviceBuffer<u8>, data: &[
     Ok(())
 }
 
-/// Writes four layers of random bits.
-fn generate(path: &Path) -> Result<()> {
+/// Writes four layers of random bits to a file without a name, which cannot be left behind.
+fn generate() -> Result<Shard> {
     const SIDE: usize = 4096;
     // A short run of noise is quick to make. Its length is odd, so a misplaced page still shows.
     let noise: Vec<u8> = (0..100_003).map(|_| fastrand::u8(..)).collect();
@@ -136,5 +122,7 @@ fn generate(path: &Path) -> Result<()> {
             tensors.push((format!("layers.{layer}.{name}"), tensor));
         }
     }
-    Ok(safetensors::serialize_to_file(tensors, None, path)?)
+    let mut file = tempfile::tempfile()?;
+    file.write_all(&safetensors::serialize(tensors, None)?)?;
+    Shard::new("the generated file".into(), &file, Vec::new())
 }
