@@ -10,6 +10,9 @@ mod report;
 mod scale;
 mod soak;
 mod table;
+#[cfg(feature = "cuda")]
+#[path = "../../examples/common/temporary.rs"]
+mod temporary;
 mod trace;
 mod usage;
 
@@ -128,8 +131,10 @@ fn main() -> ExitCode {
     for &name in &options.names {
         let title = name.to_possible_value().unwrap_or_default().get_name().to_owned();
         let result = report.begin(&title).and_then(|()| run(name, &options, &mut report));
-        if result.is_err() {
-            code = status(result.context(title));
+        match result {
+            Ok(()) => {}
+            Err(error) if error.is::<report::OutputClosed>() => break,
+            Err(_) => code = status(result.context(title)),
         }
     }
     code

@@ -1,8 +1,9 @@
 //! Printing results as they come, as a table or as CSV.
 
-use std::io::{Write, stdout};
+use std::fmt;
+use std::io::{ErrorKind, Write, stdout};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use crate::race::{Results, median, quantile};
 
@@ -48,6 +49,23 @@ impl Unit {
 const COLUMNS: [&str; 9] =
     ["benchmark", "case", "contender", "median", "min", "max", "spread", "unit", "ratio"];
 
+/// The error of printing once the reader has gone, as `head` does. It is no failure.
+#[derive(Debug)]
+pub struct OutputClosed;
+
+impl fmt::Display for OutputClosed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the output is closed")
+    }
+}
+
+fn print(line: impl AsRef<[u8]>) -> Result<()> {
+    stdout().write_all(line.as_ref()).map_err(|error| match error.kind() {
+        ErrorKind::BrokenPipe => anyhow!(OutputClosed),
+        _ => error.into(),
+    })
+}
+
 pub struct Report {
     csv: bool,
     benchmark: String,
@@ -68,7 +86,7 @@ impl Report {
 
     /// A line that readers of the CSV skip as a comment.
     pub fn note(&self, text: &str) -> Result<()> {
-        Ok(writeln!(stdout(), "# {}: {text}", self.benchmark)?)
+        print(format!("# {}: {text}\n", self.benchmark))
     }
 
     /// A row for each contender. The spread is the interquartile range over the median, and the
@@ -104,14 +122,13 @@ impl Report {
 
     fn row(&self, fields: [&str; 9]) -> Result<()> {
         if self.csv {
-            let mut writer = csv::Writer::from_writer(stdout());
+            let mut writer = csv::Writer::from_writer(Vec::new());
             writer.write_record(fields)?;
-            return Ok(writer.flush()?);
+            return print(writer.into_inner()?);
         }
         let [benchmark, case, contender, median, min, max, spread, unit, ratio] = fields;
-        Ok(writeln!(
-            stdout(),
-            "{benchmark:9} {case:34} {contender:22} {median:>11} {min:>11} {max:>11} {spread:>7} {unit:7} {ratio:>7}"
-        )?)
+        print(format!(
+            "{benchmark:9} {case:34} {contender:22} {median:>11} {min:>11} {max:>11} {spread:>7} {unit:7} {ratio:>7}\n"
+        ))
     }
 }

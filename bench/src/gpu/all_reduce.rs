@@ -17,6 +17,7 @@ use gpu_device_manager::collective::{Communicator, CommunicatorId, Reduction};
 use super::{BARE, bare, child};
 use crate::race::{Race, Results, US, median, time_each};
 use crate::report::{Report, Unit};
+use crate::temporary::Temporary;
 
 const LEN: usize = 256;
 const BATCH: usize = 32;
@@ -54,7 +55,7 @@ pub fn run(report: &Report) -> Result<()> {
 
 /// Starts a process for each rank, and gives the samples of rank 0.
 fn run_ranks(size: u32) -> Result<Vec<f64>> {
-    let folder = tempfile::tempdir()?;
+    let folder = Temporary::new(tempfile::tempdir)?;
     let start = |rank: u32| {
         let mut command =
             child::command("all-reduce", &format!("{rank}/{size}"), Some(folder.path()))?;

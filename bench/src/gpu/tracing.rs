@@ -7,12 +7,13 @@ use gpu_device_manager::{Config, GpuDeviceManager};
 use super::kernels::Kernels;
 use crate::race::{Race, time};
 use crate::report::{Report, Unit};
+use crate::temporary::Temporary;
 
 const BATCH: usize = 256;
 const ROUNDS: usize = 100;
 
 pub fn run(report: &Report) -> Result<()> {
-    let (kernels, file) = (Kernels::compile()?, tempfile::NamedTempFile::new()?);
+    let (kernels, file) = (Kernels::compile()?, Temporary::new(tempfile::NamedTempFile::new)?);
     let config = Config::default;
     let managers =
         [("off", config()), ("traced", config().trace(file.path())), ("sync", config().sync(true))]

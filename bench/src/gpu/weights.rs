@@ -15,6 +15,7 @@ use super::pytorch::PyTorch;
 use super::{CUDARC, bare, child};
 use crate::race::{Race, US};
 use crate::report::{Report, Unit};
+use crate::temporary::Temporary;
 
 const BYTES: usize = 4 << 30;
 const WINDOW: usize = 4096;
@@ -26,12 +27,12 @@ fn sizes() -> impl Iterator<Item = usize> {
 }
 
 pub fn run(report: &Report) -> Result<()> {
-    let mut file = tempfile::NamedTempFile::new().context("making a temporary file")?;
+    let file = Temporary::new(tempfile::NamedTempFile::new).context("making a temporary file")?;
     // An odd length, so that no two tensors or chunks are alike.
     let mut noise = vec![0; 16_000_057];
     fastrand::Rng::with_seed(5).fill(&mut noise);
     for start in (0..BYTES).step_by(noise.len()) {
-        file.write_all(&noise[..noise.len().min(BYTES - start)])?;
+        file.as_file().write_all(&noise[..noise.len().min(BYTES - start)])?;
     }
     let path = file.path();
     let mut race = Race::new();
