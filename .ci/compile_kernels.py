@@ -21,7 +21,7 @@ def find(pattern: str, path: Path) -> list[Any]:
 
 def split_program() -> tuple[bytes, list[str]]:
     """Reads the order of the files and the options from the Rust code that uses them."""
-    folder = SOURCES / "kernel/split"
+    folder = SOURCES / "gemm/split"
     files = find(r'include_str!\("(\w+\.cu)"\)', folder / "mod.rs")
     [(value, shift)] = find(r"const SHARED_BYTES: u32 = (\d+) << (\d+);", folder / "plan.rs")
     [options] = find(r"(?s)let options = \[(.*?)\];", folder / "mod.rs")
@@ -50,7 +50,7 @@ def main() -> None:
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     nvrtc = ctypes.CDLL(sys.argv[1])
-    epilogue = (SOURCES / "backend/cuda/epilogue.cu").read_bytes()
+    epilogue = (SOURCES / "backend/gpu/blas/epilogue.cu").read_bytes()
     # The library names the device's own architecture; 7.5 is the oldest that CUDA 13 knows.
     results = [
         compiles(nvrtc, "epilogue", epilogue, [f"-arch=sm_{architecture}", f"-D{element}"])

@@ -45,13 +45,13 @@ MUTANTS: dict[str, list[Edit]] = {
             "impl History { pub(crate) fn clear(&self) { *self.uses.lock() = Uses::default(); }",
         ),
         Edit(
-            "src/memory/cache.rs",
+            "src/memory/allocator/cache.rs",
             'self.timeline.sequence(Operation::named(&"reuse"), &mut [Access::new(&block, true)])?;',
             "block.history.clear();",
         ),
     ],
     "before reusing a pinned slot": [
-        Edit("src/memory/arena.rs", "match pending.is_empty() {", "match true {"),
+        Edit("src/memory/pinned/arena.rs", "match pending.is_empty() {", "match true {"),
     ],
     "around a replay": [
         Edit("src/graph/mod.rs", ".chain(held)", ".chain(held.take(0))"),

@@ -37,12 +37,12 @@
 #![deny(unsafe_code)]
 
 mod backend;
-pub mod check;
 pub mod collective;
 mod config;
+mod context;
 mod device;
-mod diagnostics;
 mod error;
+mod gemm;
 mod graph;
 mod handles;
 pub mod interop;
@@ -54,6 +54,7 @@ mod misuse;
 mod order;
 mod process;
 pub mod stream;
+mod trace;
 mod transfer;
 
 #[cfg(doctest)]
@@ -62,11 +63,11 @@ mod readme {}
 
 pub use bytemuck::Pod;
 
-pub use config::{Backend, Config};
-pub use device::{Properties, Selection};
-pub use diagnostics::init_logging;
+pub use backend::Properties;
+pub use config::{Backend, Config, check};
 pub use error::{Error, ErrorKind, Rejected, Result};
 pub use graph::Graph;
-pub use manager::GpuDeviceManager;
+pub use manager::{GpuDeviceManager, Selection};
 pub use memory::{DeviceBuffer, DeviceSlice, PinnedBuffer};
 pub use stream::{Device, Download, Event, Stats, Stream};
+pub use trace::init_logging;

@@ -7,13 +7,15 @@
 mod builtin;
 mod collective;
 mod copy;
-#[cfg(feature = "cuda")]
-mod cuda;
 mod gemm;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod health;
 mod host;
 mod launch;
 mod library;
+#[cfg(feature = "cuda")]
+mod loader;
 mod properties;
 
 use std::any::Any;
@@ -50,7 +52,7 @@ pub(crate) fn start(settings: &Settings) -> Result<Box<dyn Platform>> {
     match settings.backend {
         Backend::Host => Ok(Box::new(host::HostPlatform::new(settings))),
         #[cfg(feature = "cuda")]
-        Backend::Cuda => Ok(Box::new(cuda::CudaPlatform::start()?)),
+        Backend::Cuda => Ok(Box::new(gpu::CudaPlatform::start()?)),
         #[cfg(not(feature = "cuda"))]
         Backend::Cuda => {
             Err(crate::error::Error::unsupported("the cuda backend needs the cargo feature `cuda`"))
@@ -69,7 +71,7 @@ pub(crate) struct Component {
 pub(crate) fn components(backend: Backend) -> Vec<Component> {
     match backend {
         #[cfg(feature = "cuda")]
-        Backend::Cuda => cuda::components::list(),
+        Backend::Cuda => gpu::components::list(),
         _ => Vec::new(),
     }
 }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use crate::backend::{Collective, CollectiveCall, GroupId, Membership};
-use crate::device::OpenDevice;
+use crate::context::OpenDevice;
 use crate::error::{Error, Result};
 
 static ROLLS: Mutex<BTreeMap<GroupId, Weak<Mutex<Roll>>>> = Mutex::new(BTreeMap::new());

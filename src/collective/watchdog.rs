@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::backend::{Link, Membership};
-use crate::device::OpenDevice;
+use crate::context::OpenDevice;
 use crate::error::{Error, ErrorKind, Result};
 use crate::order::{Point, count_done};
 use crate::process::{self, life};

@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use lazy_static::lazy_static;
 
 use super::{Backend, Config, Precision, Settings};
-use crate::check::Checker;
+use crate::config::check::Checker;
 use crate::error::{Error, Result};
 
 const PREFIX: &str = "GPU_MANAGER_";

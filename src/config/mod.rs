@@ -1,5 +1,6 @@
 //! Settings: what the program asks for, then the environment, then the defaults.
 
+pub mod check;
 mod environment;
 
 use std::fmt;
@@ -8,7 +9,7 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
-use crate::check::Checker;
+use crate::config::check::Checker;
 use crate::error::{Error, Result};
 
 pub(crate) use environment::local_rank;

@@ -1,11 +1,120 @@
-//! Devices: what they are, which one to take, and one that is open.
+//! The device that users hold.
 
-mod open;
-mod recorder;
-mod selection;
+mod core;
+mod stats;
 
-pub(crate) use open::OpenDevice;
-pub(crate) use recorder::{Arrow, Recorder, Slice, Timer};
-pub use selection::Selection;
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
 
-pub use crate::backend::Properties;
+use bytemuck::Pod;
+
+pub(crate) use self::core::DeviceCore;
+pub use self::stats::Stats;
+use crate::backend::Properties;
+use crate::config::Backend;
+use crate::error::{Error, Result};
+use crate::memory::PinnedBuffer;
+use crate::process::entry::{Disposed, api};
+use crate::stream::Stream;
+
+/// An open device, from [`GpuDeviceManager::device`](crate::GpuDeviceManager::device). Clones are the
+/// same device.
+///
+/// ```
+/// # use gpu_device_manager::{Config, GpuDeviceManager};
+/// # let gpu = GpuDeviceManager::new(Config::default());
+/// let device = gpu.device(0)?;
+/// let urgent = device.create_stream_with_priority(device.highest_priority())?;
+/// drop(urgent.alloc_zeroed::<f32>(1024)?);
+/// device.trim()?;
+/// assert_eq!(device.stats()?.cached, 0);
+/// # Ok::<(), gpu_device_manager::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Device(Disposed<Arc<DeviceCore>>);
+
+impl Device {
+    pub(crate) fn new(core: Arc<DeviceCore>) -> Self {
+        Self(Disposed::new(core))
+    }
+
+    pub(crate) fn core(&self) -> &Arc<DeviceCore> {
+        &self.0
+    }
+
+    /// The device's id.
+    pub fn id(&self) -> u32 {
+        self.0.open.id()
+    }
+
+    /// The backend that the device belongs to.
+    pub fn backend(&self) -> Backend {
+        self.0.open.settings.backend
+    }
+
+    /// The device's identity, size and limits.
+    pub fn properties(&self) -> &Properties {
+        &self.0.open.properties
+    }
+
+    /// The stream that the device was opened with. It is an ordinary non-blocking stream.
+    #[track_caller]
+    pub fn default_stream(&self) -> Result<Stream> {
+        api("default_stream", || self.0.default_stream())
+    }
+
+    /// A new non-blocking stream.
+    #[track_caller]
+    pub fn create_stream(&self) -> Result<Stream> {
+        api("create_stream", || Stream::create(&self.0, 0))
+    }
+
+    /// A new stream whose kernels start before those of streams with a lower priority. Priorities go
+    /// from 0, the default, to [`highest_priority`](Self::highest_priority).
+    #[track_caller]
+    pub fn create_stream_with_priority(&self, priority: u32) -> Result<Stream> {
+        api("create_stream_with_priority", || match self.highest_priority() {
+            highest if priority <= highest => Stream::create(&self.0, priority),
+            highest => Err(Error::invalid(format!(
+                "priority {priority} is out of range: the highest is {highest}"
+            ))),
+        })
+    }
+
+    /// The most urgent priority of a stream. The host backend takes priorities and ignores them.
+    pub fn highest_priority(&self) -> u32 {
+        self.0.open.driver.capabilities().highest_priority
+    }
+
+    /// `len` zeroed elements of pinned host memory. They come from the pool while its limit allows,
+    /// and are pinned for this buffer alone beyond that.
+    #[track_caller]
+    pub fn alloc_pinned<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
+        let place = Location::caller();
+        api("alloc_pinned", || PinnedBuffer::new(&self.0.memory, len, place))
+    }
+
+    /// Waits for the work queued so far on all of the device's streams, dropped ones too. It does not
+    /// wait for other libraries' streams, and does not disturb a capture.
+    #[track_caller]
+    pub fn synchronize(&self) -> Result<()> {
+        api("synchronize", || {
+            self.0.open.health.check().and_then(|()| self.0.memory.timelines.synchronize())
+        })
+    }
+
+    /// Gives cached device memory and idle pinned memory back to the system, for other libraries and
+    /// processes to have. It waits for the work on buffers that were dropped, and on a GPU unpinning
+    /// waits for the whole device.
+    #[track_caller]
+    pub fn trim(&self) -> Result<()> {
+        api("trim", || self.0.open.health.check().and_then(|()| self.0.memory.trim()))
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.0.open, self.properties().name)
+    }
+}

@@ -4,12 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::backend::{self, Function, FunctionLimits, HostCall};
-use crate::device::OpenDevice;
-use crate::diagnostics::Quoted;
+use crate::context::OpenDevice;
 use crate::error::Result;
 use crate::memory::Memory;
 use crate::process::entry::{Disposed, api};
 use crate::stream::Device;
+use crate::trace::Quoted;
 
 /// Kernels loaded on a GPU. It is unloaded when it, its [`Kernel`]s and the graphs that launch them
 /// are dropped, and that last drop waits for the device's streams.

@@ -1,6 +1,7 @@
 //! The singleton: which devices are open, and which one is current.
 
 mod describe;
+mod selection;
 mod state;
 mod trace;
 
@@ -12,10 +13,11 @@ use std::sync::{Arc, OnceLock};
 use bytemuck::Pod;
 use parking_lot::Mutex;
 
+pub use self::selection::Selection;
 use self::state::State;
 use crate::backend::{Library, Properties};
 use crate::config::{Backend, Config};
-use crate::device::{OpenDevice, Selection};
+use crate::context::OpenDevice;
 use crate::error::{ErrorKind, Result};
 use crate::memory::DeviceSlice;
 use crate::process::entry::{Disposed, api};

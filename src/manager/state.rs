@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::selection::Selection;
 use crate::backend::{self, Platform};
 use crate::config::{Config, Settings};
-use crate::device::{OpenDevice, Selection};
-use crate::diagnostics::TraceFile;
+use crate::context::OpenDevice;
 use crate::error::{Error, Result};
 use crate::stream::DeviceCore;
+use crate::trace::TraceFile;
 
 pub(super) struct State {
     config: Config,

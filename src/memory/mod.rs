@@ -5,26 +5,18 @@
 //! block keeps its access history from one owner to the next, so reuse is ordered like any other use.
 #![allow(unsafe_code)]
 
-mod arena;
-mod block;
+mod allocator;
 mod buffer;
-mod cache;
-mod matrix;
-mod peak;
 mod pinned;
-mod pinner;
-mod pool;
-mod slice;
-mod usage;
 
-pub(crate) use block::{Block, Origin, OwnedBlock, Region};
-pub use buffer::DeviceBuffer;
-pub(crate) use cache::{Cache, size_class};
-pub(crate) use matrix::Layout;
-pub use matrix::{Matrix, MatrixMut};
-pub use pinned::{PinnedBuffer, PinnedReadGuard, PinnedWriteGuard};
-pub(crate) use pool::Memory;
-pub use slice::{DeviceSlice, DeviceView, DeviceViewMut};
+pub(crate) use allocator::Memory;
+pub(crate) use allocator::cache::{Cache, size_class};
+pub(crate) use buffer::block::{Block, Origin, OwnedBlock, Region};
+pub(crate) use buffer::matrix::Layout;
+pub use buffer::matrix::{Matrix, MatrixMut};
+pub use buffer::owned::DeviceBuffer;
+pub use buffer::slice::{DeviceSlice, DeviceView, DeviceViewMut};
+pub use pinned::buffer::{PinnedBuffer, PinnedReadGuard, PinnedWriteGuard};
 
 use crate::backend::ALIGNMENT;
 use crate::error::{Error, Result};

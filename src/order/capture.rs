@@ -12,16 +12,16 @@ use smallvec::SmallVec;
 
 use super::history::{Access, History, Resource};
 use super::operation::Operation;
-use super::point::Point;
-use super::timeline::{Role, Timeline};
-use super::traffic::Traffic;
 use crate::backend::{Executable, Route};
+use crate::context::point::Point;
+use crate::context::timeline::{Role, Timeline};
+use crate::context::traffic::Traffic;
 use crate::error::{Error, ErrorKind, Result};
 
 pub(crate) struct Capture {
     /// `None` once the capture has ended.
     state: Mutex<Option<State>>,
-    pub(super) traffic: Traffic,
+    pub(crate) traffic: Traffic,
 }
 
 #[derive(Default)]
@@ -140,7 +140,7 @@ impl Capture {
         })
     }
 
-    pub(super) fn collect<R>(
+    pub(crate) fn collect<R>(
         &self,
         accesses: &[Access<'_>],
         order: impl FnOnce(&mut [Access<'_>]) -> Result<R>,

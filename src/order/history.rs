@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
-use super::point::Point;
-use super::timeline::{Role, Timeline};
-use crate::device::OpenDevice;
-use crate::diagnostics::Tag;
+use crate::context::OpenDevice;
+use crate::context::point::Point;
+use crate::context::timeline::{Role, Timeline};
 use crate::error::Result;
+use crate::trace::Tag;
 
 /// For this many operations after a block has crossed streams, each is followed by an event. A
 /// pipeline's buffers keep renewing that; weights that crossed once stop paying for it.
@@ -22,7 +22,7 @@ pub(crate) trait Resource: Send + Sync {
     fn history(&self) -> &History;
 }
 
-pub(super) trait Shared: Sync {
+pub(crate) trait Shared: Sync {
     fn share(&self) -> Arc<dyn Resource>;
 }
 
@@ -41,11 +41,11 @@ impl Shared for Arc<dyn Resource> {
 /// One operand of an operation.
 #[derive(Clone, Copy)]
 pub(crate) struct Access<'a> {
-    pub(super) history: &'a History,
-    pub(super) owner: &'a dyn Shared,
-    pub(super) write: bool,
+    pub(crate) history: &'a History,
+    pub(crate) owner: &'a dyn Shared,
+    pub(crate) write: bool,
     /// Whether it may belong to another device of the manager.
-    pub(super) shared: bool,
+    pub(crate) shared: bool,
 }
 
 impl<'a> Access<'a> {
@@ -79,7 +79,7 @@ pub(crate) struct History {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Uses {
+pub(crate) struct Uses {
     write: Option<Point>,
     /// Sorted by stream. A stream that is listed here is ordered after `write`.
     reads: SmallVec<[Point; 1]>,
@@ -121,13 +121,13 @@ impl History {
     }
 
     #[inline]
-    pub(super) fn lock(&self) -> MutexGuard<'_, Uses> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Uses> {
         self.uses.lock()
     }
 
     /// The count of this stream's last such access, if another one would change nothing but that.
     #[inline(always)]
-    pub(super) fn try_repeat(
+    pub(crate) fn try_repeat(
         &self,
         timeline: &Timeline,
         write: bool,
@@ -147,7 +147,7 @@ impl History {
     }
 
     #[inline]
-    pub(super) fn note_stream(&self, timeline: &Timeline) {
+    pub(crate) fn note_stream(&self, timeline: &Timeline) {
         if timeline.id != self.home {
             self.has_left_home.store(true, Relaxed);
         }
@@ -207,7 +207,7 @@ impl History {
         self.guards.fetch_sub(1, Release);
     }
 
-    pub(super) fn has_host_access(&self) -> bool {
+    pub(crate) fn has_host_access(&self) -> bool {
         self.guards.load(Acquire) > 0
     }
 }
@@ -215,7 +215,7 @@ impl History {
 impl Uses {
     /// Calls `wait` for each use on another stream that this access conflicts with, with the reason.
     #[inline]
-    pub(super) fn conflicts(
+    pub(crate) fn conflicts(
         &mut self,
         timeline: &Timeline,
         write: bool,
@@ -242,7 +242,7 @@ impl Uses {
 
     /// Enters an access that has waited for its conflicts. Tells whether an event should follow it.
     #[inline]
-    pub(super) fn enter(&mut self, timeline: &Arc<Timeline>, count: u64, write: bool) -> bool {
+    pub(crate) fn enter(&mut self, timeline: &Arc<Timeline>, count: u64, write: bool) -> bool {
         if write {
             // The own stream's entry stays, to spare its reference count.
             self.reads.retain(|point| point.timeline.id == timeline.id);

@@ -25,23 +25,16 @@
 //! to wait, enqueue and count in one step. Never two streams at once, and none of these while we wait
 //! for the device. A stream's events, and the pools and caches, have leaf locks of their own.
 
-mod capture;
-mod event;
-mod history;
-mod operation;
-mod point;
-mod registry;
-mod submit;
-mod timeline;
-mod track;
-mod traffic;
-mod wait;
-mod watch;
+pub(crate) mod capture;
+pub(crate) mod history;
+pub(crate) mod operation;
+pub(crate) mod submit;
+pub(crate) mod wait;
 
+pub(crate) use crate::context::point::{Point, count_done};
+pub(crate) use crate::context::registry::Timelines;
+pub(crate) use crate::context::timeline::{Role, Timeline};
+pub(crate) use crate::context::watch::Watch;
 pub(crate) use capture::{Capture, Captured};
 pub(crate) use history::{Access, History, Resource};
 pub(crate) use operation::{Operation, Recording};
-pub(crate) use point::{Point, count_done};
-pub(crate) use registry::Timelines;
-pub(crate) use timeline::{Role, Timeline};
-pub(crate) use watch::Watch;

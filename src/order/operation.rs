@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fmt;
 
-use super::point::Point;
+use crate::context::point::Point;
 
 /// When an operation gets its event.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -17,12 +17,12 @@ pub(crate) enum Recording {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Operation<'a> {
-    pub(super) name: &'a dyn fmt::Display,
-    pub(super) after: Option<&'a Point>,
-    pub(super) recording: Recording,
-    pub(super) is_replay: bool,
+    pub(crate) name: &'a dyn fmt::Display,
+    pub(crate) after: Option<&'a Point>,
+    pub(crate) recording: Recording,
+    pub(crate) is_replay: bool,
     /// For an operation that waits for other ranks: where its count is put before its work is queued.
-    pub(super) among_ranks: Option<&'a Cell<u64>>,
+    pub(crate) among_ranks: Option<&'a Cell<u64>>,
 }
 
 impl<'a> Operation<'a> {

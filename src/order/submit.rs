@@ -10,19 +10,19 @@ use smallvec::SmallVec;
 
 use super::history::{Access, History, Uses};
 use super::operation::{Operation, Recording};
-use super::point::Point;
-use super::timeline::{Issue, Timeline};
-use super::track::OPERATIONS_AN_EVENT;
 use super::wait::Wait;
 use crate::backend::Queue;
-use crate::diagnostics::NvtxRange;
+use crate::context::point::Point;
+use crate::context::timeline::{Issue, Timeline};
 use crate::error::{Error, Result};
 use crate::process::entry::Inside;
+use crate::trace::NvtxRange;
+use crate::trace::track::OPERATIONS_AN_EVENT;
 
 /// The most operands of an operation that can take the short way.
 const MAX_REPEATED: usize = 16;
 
-pub(super) type Locked<'a> = SmallVec<[(&'a History, bool, MutexGuard<'a, Uses>); 6]>;
+pub(crate) type Locked<'a> = SmallVec<[(&'a History, bool, MutexGuard<'a, Uses>); 6]>;
 
 impl Timeline {
     /// Queues `work` behind everything that conflicts with `accesses`, and gives the operation's
@@ -147,7 +147,7 @@ impl Timeline {
         Ok(())
     }
 
-    pub(super) fn order<R>(
+    pub(crate) fn order<R>(
         self: &Arc<Self>,
         operation: Operation<'_>,
         accesses: &mut [Access<'_>],

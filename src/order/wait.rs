@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::history::History;
 use super::operation::Operation;
-use super::point::Point;
 use super::submit::Locked;
-use super::timeline::{Issue, Mark, Timeline};
+use crate::context::point::Point;
+use crate::context::timeline::{Issue, Mark, Timeline};
 use crate::error::Result;
 
-pub(super) struct Wait<'a> {
-    pub(super) point: Point,
+pub(crate) struct Wait<'a> {
+    pub(crate) point: Point,
     reason: &'static str,
     history: Option<&'a History>,
     mark: Option<Mark>,
@@ -29,7 +29,7 @@ impl fmt::Display for Wait<'_> {
 
 impl Timeline {
     /// What the operation has to wait for: each other stream's latest point, with its event.
-    pub(super) fn find_waits<'a>(
+    pub(crate) fn find_waits<'a>(
         &self,
         operation: &Operation<'_>,
         locked: &mut Locked<'a>,
@@ -54,7 +54,7 @@ impl Timeline {
 
     /// Makes the waits that the stream has not made yet, and leaves those in `waits`. See Note
     /// [Waiting for ranks] for the events around them.
-    pub(super) fn insert_waits(
+    pub(crate) fn insert_waits(
         &self,
         issue: &mut Issue,
         waits: &mut Vec<Wait<'_>>,

@@ -1,26 +1,22 @@
 //! The streams, events and devices that users hold.
 
-mod device;
-mod device_core;
 mod enqueue;
 mod event;
 mod lease;
 mod memory;
-mod stats;
 
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-pub use device::Device;
-pub(crate) use device_core::DeviceCore;
 pub(crate) use enqueue::Operands;
 pub use enqueue::{Enqueue, Raw};
 pub use event::{Completion, Event};
 pub use lease::HandleLease;
-pub use stats::Stats;
 
 pub use crate::backend::Library;
+pub(crate) use crate::device::DeviceCore;
+pub use crate::device::{Device, Stats};
 pub use crate::handles::HandleCounts;
 pub use crate::transfer::{Download, Downloaded};
 

@@ -7,7 +7,7 @@ use parking_lot::RwLock;
 use super::check::Checking;
 use super::memory::{Capacity, HostMemory};
 use crate::backend::Health;
-use crate::check::{Fault, Live};
+use crate::config::check::{Fault, Live};
 use crate::error::{Error, ErrorKind, Result};
 
 pub(super) struct HostDevice {

@@ -16,7 +16,7 @@ use crate::backend::{
     ALIGNMENT, Address, Capabilities, Closure, Driver, Function, GemmCall, GroupId, Handle,
     Library, Link, Membership, MemoryInfo, Module, Pinned, Queue, Signal, Touch, own,
 };
-use crate::check::Live;
+use crate::config::check::Live;
 use crate::error::{Error, Result};
 use crate::process::HeapBytes;
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::backend::{ALIGNMENT, Address, MemoryInfo};
-use crate::check::Live;
+use crate::config::check::Live;
 use crate::error::{Error, Result};
 use crate::process::HeapBytes;
 

@@ -17,7 +17,7 @@ use super::signal::{HostSignal, Moment, Recorded};
 use crate::backend::{
     Address, Arguments, Copy2d, Executable, Function, Grid, Pattern, Queue, Signal, Touch, own,
 };
-use crate::check::Live;
+use crate::config::check::Live;
 use crate::error::{Error, Result};
 
 /// What a capture has recorded, from all its streams, in the order of issue.

@@ -10,7 +10,7 @@ use super::device::HostDevice;
 use super::lane::Position;
 use super::queue::Recording;
 use crate::backend::{Signal, own};
-use crate::check::Live;
+use crate::config::check::Live;
 use crate::error::{Error, Result};
 
 /// A place in a lane, and what the race detector knows to come before it.

@@ -16,7 +16,7 @@ use super::lane::Position;
 use super::memory::Allocation;
 use super::signal::Moment;
 use crate::backend::Address;
-use crate::check::Checker;
+use crate::config::check::Checker;
 use crate::error::Result;
 use crate::process::HeapBytes;
 

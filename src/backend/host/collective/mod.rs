@@ -16,7 +16,7 @@ use self::hub::{Hub, Letter, Topic};
 use super::device::HostDevice;
 use super::queue::HostQueue;
 use crate::backend::{Collective, CollectiveCall, Link, Membership, Queue, Touch, own};
-use crate::check::Live;
+use crate::config::check::Live;
 use crate::error::Result;
 
 pub(super) struct HostLink {

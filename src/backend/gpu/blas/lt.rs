@@ -1,0 +1,301 @@
+//! GEMM through cuBLASLt, which fuses bias and activation, and lets us keep its choice of kernel.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use rustc_hash::FxHashMap;
+
+use super::{check, types, with_scalars};
+use crate::backend::gpu::context::{Context, Object};
+use crate::backend::gpu::queue::CudaQueue;
+use crate::backend::loader::functions;
+use crate::backend::{Activation, Bias, ElementType, GemmCall, GemmShape, Operand, Scalars, Touch};
+use crate::error::Result;
+
+type Raw = *mut c_void;
+type Set = unsafe extern "C" fn(Raw, i32, *const c_void, usize) -> i32;
+
+functions! {
+    Lt from "cuBLASLt" of "cuBLAS" in [format!("libcublasLt.so.{}", super::version()[0])];
+    cublasLtCreate(*mut Raw) -> i32;
+    cublasLtDestroy(Raw) -> i32;
+    cublasLtGetProperty(i32, *mut i32) -> i32;
+    cublasLtMatmulDescCreate(*mut Raw, i32, i32) -> i32;
+    cublasLtMatmulDescDestroy(Raw) -> i32;
+    cublasLtMatmulDescSetAttribute(Raw, i32, *const c_void, usize) -> i32;
+    cublasLtMatrixLayoutCreate(*mut Raw, i32, u64, u64, i64) -> i32;
+    cublasLtMatrixLayoutDestroy(Raw) -> i32;
+    cublasLtMatrixLayoutSetAttribute(Raw, i32, *const c_void, usize) -> i32;
+    cublasLtMatmulPreferenceCreate(*mut Raw) -> i32;
+    cublasLtMatmulPreferenceDestroy(Raw) -> i32;
+    cublasLtMatmulPreferenceSetAttribute(Raw, i32, *const c_void, usize) -> i32;
+    cublasLtMatmulAlgoGetHeuristic(Raw, Raw, Raw, Raw, Raw, Raw, Raw, i32, *mut Heuristic, *mut i32) -> i32;
+    cublasLtMatmul(
+        Raw, Raw, *const c_void, Raw, Raw, Raw, Raw, *const c_void, Raw, Raw, Raw, Raw, *const [u64; 8], Raw, usize, Raw
+    ) -> i32;
+}
+
+const DESC_POINTER_MODE: i32 = 2;
+const DESC_TRANSA: i32 = 3;
+const DESC_TRANSB: i32 = 4;
+const DESC_EPILOGUE: i32 = 7;
+const DESC_BIAS_POINTER: i32 = 8;
+const LAYOUT_BATCH_COUNT: i32 = 5;
+const LAYOUT_BATCH_OFFSET: i32 = 6;
+const PREF_MAX_WORKSPACE_BYTES: i32 = 1;
+const PREF_REDUCTION_SCHEME_MASK: i32 = 3;
+/// Those of B, C and D follow it.
+const PREF_MIN_ALIGNMENT_A: i32 = 5;
+const REDUCE_IN_COMPUTE_TYPE: u32 = 2;
+const REDUCE_ANYHOW: u32 = 7;
+const NOT_SUPPORTED: i32 = 15;
+
+/// Programs with more shapes than this start over.
+const MAX_PLANS: usize = 1024;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Heuristic {
+    algorithm: [u64; 8],
+    workspace_bytes: usize,
+    state: i32,
+    waves: f32,
+    reserved: [i32; 4],
+}
+
+/// One of cuBLASLt's descriptors, which live on the host.
+struct Descriptor {
+    raw: Object<c_void>,
+    set: Set,
+    destroy: unsafe extern "C" fn(Raw) -> i32,
+}
+
+impl Descriptor {
+    fn new(
+        context: &Context,
+        create: impl FnOnce(*mut Raw) -> i32,
+        set: Set,
+        destroy: unsafe extern "C" fn(Raw) -> i32,
+    ) -> Result<Self> {
+        let mut raw = ptr::null_mut();
+        check(context, "creating a cuBLASLt descriptor", create(&mut raw))?;
+        Ok(Self { raw: Object(raw), set, destroy })
+    }
+
+    fn set<T>(&self, context: &Context, attribute: i32, value: T) -> Result<()> {
+        // SAFETY: the descriptor is alive, and cuBLASLt checks the size against the attribute's.
+        let code = unsafe {
+            (self.set)(self.raw.0, attribute, ptr::from_ref(&value).cast(), size_of::<T>())
+        };
+        check(context, "setting a cuBLASLt attribute", code)
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is ours, and queued work does not refer to it.
+        unsafe { (self.destroy)(self.raw.0) };
+    }
+}
+
+/// All that the choice of a kernel depends on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Key {
+    shape: GemmShape,
+    device_scalars: bool,
+    /// Of b, a, c and the bias, in bytes. The heuristic assumes 256 unless it is told.
+    alignments: [u32; 4],
+}
+
+impl Key {
+    fn of(call: &GemmCall) -> Self {
+        let (shape, size) = (call.shape, call.shape.element.size());
+        let steps = [shape.b.batch_stride, shape.a.batch_stride, shape.c.batch_stride, 0];
+        let addresses = [call.b, call.a, call.c, call.bias];
+        let alignments = std::array::from_fn(|at| {
+            1 << (addresses[at] | (steps[at] * size) | 256).trailing_zeros()
+        });
+        Self { shape, device_scalars: matches!(call.scalars, Scalars::Device { .. }), alignments }
+    }
+}
+
+/// cuBLASLt is column-major, so it computes cᵀ = bᵀ * aᵀ, and its bias then lies along our rows.
+struct Plan {
+    operation: Descriptor,
+    /// Of b, a and c.
+    layouts: [Descriptor; 3],
+    algorithm: [u64; 8],
+}
+
+impl Plan {
+    /// `None` if cuBLASLt has no kernel for it.
+    unsafe fn find(
+        lt: &Lt,
+        context: &Context,
+        handle: Raw,
+        call: &GemmCall,
+        workspace: usize,
+    ) -> Result<Option<Self>> {
+        let (Key { shape, device_scalars, alignments }, (data, compute)) =
+            (Key::of(call), types(&call.shape));
+        let GemmShape { m, n, k, .. } = shape;
+        // SAFETY: every pointer is to a live value or descriptor of the type that the call takes.
+        unsafe {
+            let scale = i32::from(shape.element == ElementType::F64);
+            let create = |raw| (lt.cublasLtMatmulDescCreate)(raw, compute, scale);
+            let operation = Descriptor::new(
+                context,
+                create,
+                lt.cublasLtMatmulDescSetAttribute,
+                lt.cublasLtMatmulDescDestroy,
+            )?;
+            operation.set(context, DESC_POINTER_MODE, i32::from(device_scalars))?;
+            operation.set(context, DESC_TRANSA, i32::from(shape.b.transposed))?;
+            operation.set(context, DESC_TRANSB, i32::from(shape.a.transposed))?;
+            operation.set(context, DESC_EPILOGUE, epilogue(&shape))?;
+            operation.set(context, DESC_BIAS_POINTER, call.bias)?;
+
+            let layout = |operand: Operand, rows: usize, columns: usize| -> Result<Descriptor> {
+                let (inner, outer) =
+                    if operand.transposed { (rows, columns) } else { (columns, rows) };
+                let create = |raw| {
+                    (lt.cublasLtMatrixLayoutCreate)(
+                        raw,
+                        data,
+                        inner as u64,
+                        outer as u64,
+                        operand.stride as i64,
+                    )
+                };
+                let layout = Descriptor::new(
+                    context,
+                    create,
+                    lt.cublasLtMatrixLayoutSetAttribute,
+                    lt.cublasLtMatrixLayoutDestroy,
+                )?;
+                layout.set(context, LAYOUT_BATCH_COUNT, shape.batch as i32)?;
+                layout.set(context, LAYOUT_BATCH_OFFSET, operand.batch_stride as i64)?;
+                Ok(layout)
+            };
+            let layouts = [layout(shape.b, k, n)?, layout(shape.a, m, k)?, layout(shape.c, m, n)?];
+
+            let create = |raw| (lt.cublasLtMatmulPreferenceCreate)(raw);
+            let preference = Descriptor::new(
+                context,
+                create,
+                lt.cublasLtMatmulPreferenceSetAttribute,
+                lt.cublasLtMatmulPreferenceDestroy,
+            )?;
+            preference.set(context, PREF_MAX_WORKSPACE_BYTES, workspace as u64)?;
+            let reductions =
+                if shape.element.size() == 2 { REDUCE_IN_COMPUTE_TYPE } else { REDUCE_ANYHOW };
+            preference.set(context, PREF_REDUCTION_SCHEME_MASK, reductions)?;
+            // The bias has no setting of its own, and is read like the result.
+            let [b, a, c, bias] = alignments;
+            for (attribute, alignment) in
+                (PREF_MIN_ALIGNMENT_A..).zip([b, a, c.min(bias), c.min(bias)])
+            {
+                preference.set(context, attribute, alignment)?;
+            }
+
+            let ([b, a, c], mut best, mut count) =
+                (layouts.each_ref().map(|layout| layout.raw.0), Heuristic::default(), 0);
+            let code = (lt.cublasLtMatmulAlgoGetHeuristic)(
+                handle,
+                operation.raw.0,
+                b,
+                a,
+                c,
+                c,
+                preference.raw.0,
+                1,
+                &mut best,
+                &mut count,
+            );
+            if code != NOT_SUPPORTED {
+                check(context, "cublasLtMatmulAlgoGetHeuristic", code)?;
+            }
+            Ok((code == 0 && count > 0).then_some(Self {
+                operation,
+                layouts,
+                algorithm: best.algorithm,
+            }))
+        }
+    }
+}
+
+/// The `cublasLtEpilogue_t`.
+fn epilogue(shape: &GemmShape) -> u32 {
+    let activation = shape.activation.map_or(0, |activation| match activation {
+        Activation::Relu => 2,
+        Activation::Gelu => 32,
+    });
+    (activation | shape.bias.map_or(0, |_| 4)).max(1)
+}
+
+/// The plans of one handle.
+#[derive(Default)]
+pub(crate) struct Plans(FxHashMap<Key, Option<Plan>>);
+
+impl Plans {
+    /// Queues the product, or tells that cuBLASLt cannot.
+    ///
+    /// # Safety
+    /// As for [`Handle::gemm`](crate::backend::Handle::gemm), with the context current.
+    pub(crate) unsafe fn run(
+        &mut self,
+        context: &Context,
+        handle: Raw,
+        queue: &CudaQueue,
+        call: &GemmCall,
+        workspace: Touch,
+    ) -> Result<bool> {
+        if call.shape.k == 0 || call.shape.bias == Some(Bias::PerRow) {
+            return Ok(false);
+        }
+        let (lt, key) = (Lt::get()?, Key::of(call));
+        if self.0.len() >= MAX_PLANS && !self.0.contains_key(&key) {
+            self.0.clear();
+        }
+        let plan = match self.0.entry(key) {
+            std::collections::hash_map::Entry::Occupied(entry) => entry.into_mut(),
+            std::collections::hash_map::Entry::Vacant(entry) => {
+                // SAFETY: the handle is alive.
+                entry.insert(unsafe { Plan::find(lt, context, handle, call, workspace.bytes) }?)
+            }
+        };
+        let Some(Plan { operation, layouts, algorithm }) = plan else { return Ok(false) };
+        if call.shape.bias.is_some() {
+            operation.set(context, DESC_BIAS_POINTER, call.bias)?;
+        }
+        let [b_layout, a_layout, c_layout] = layouts.each_ref().map(|layout| layout.raw.0);
+        let [a, b, c, scratch] =
+            [call.a, call.b, call.c, workspace.address].map(|address| address as Raw);
+        // SAFETY: the caller vouches for the operands, and the plan is for their shape and alignment.
+        let code = with_scalars(call, |[alpha, beta]| unsafe {
+            (lt.cublasLtMatmul)(
+                handle,
+                operation.raw.0,
+                alpha,
+                b,
+                b_layout,
+                a,
+                a_layout,
+                beta,
+                c,
+                c_layout,
+                c,
+                c_layout,
+                algorithm,
+                scratch,
+                workspace.bytes,
+                queue.raw.0.cast(),
+            )
+        });
+        if code == NOT_SUPPORTED {
+            Ok(false)
+        } else {
+            check(context, "cublasLtMatmul", code).map(|()| true)
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Collectives, on NCCL.
+
+mod pair;
+
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use self::pair::Pair;
+use crate::backend::gpu::context::Context;
+use crate::backend::gpu::vendor::nccl::{BYTES, Nccl, Raw, UniqueId, codes};
+use crate::backend::{Collective, CollectiveCall, GroupId, Link, Membership, Queue};
+use crate::error::{Error, Result};
+use crate::process::{self, life};
+
+/// How long a call that has failed waits for NCCL to clean up. The rest goes on behind it.
+const CLEANING: Duration = Duration::from_secs(1);
+
+pub(crate) fn version() -> Result<[i32; 3]> {
+    let (nccl, mut code) = (Nccl::get()?, 0);
+    // SAFETY: `code` is writable.
+    nccl.check("ncclGetVersion", unsafe { (nccl.ncclGetVersion)(&mut code) })?;
+    Ok([code / 10000, code / 100 % 100, code % 100])
+}
+
+pub(crate) fn new_id(context: &Context) -> Result<GroupId> {
+    let (nccl, _entered, mut id) = (Nccl::get()?, context.enter()?, UniqueId([0; 128]));
+    // SAFETY: `id` is writable.
+    nccl.check("ncclGetUniqueId", unsafe { (nccl.ncclGetUniqueId)(&mut id) })?;
+    Ok(id.0)
+}
+
+/// Runs `ending`, which may wait for other ranks without a limit, on a thread of its own.
+fn end_within(limit: Duration, ending: impl FnOnce() + Send + 'static) -> Result<()> {
+    let (running, ended) = mpsc::channel::<()>();
+    process::spawn("leave", move || drop((ending(), running)))?;
+    if ended.recv_timeout(limit) == Err(mpsc::RecvTimeoutError::Timeout) {
+        log::warn!("NCCL has not left a group after {limit:?}: that goes on in the background");
+    }
+    Ok(())
+}
+
+pub(crate) struct NcclLink {
+    context: Arc<Context>,
+    pair: Arc<Pair>,
+    limit: Duration,
+}
+
+impl NcclLink {
+    pub(crate) fn join(context: &Arc<Context>, member: &Membership) -> Result<Option<Self>> {
+        // NCCL's ids hold a socket's address after eight bytes. It would report others as its own fault.
+        let family = i32::from(u16::from_ne_bytes([member.id[8], member.id[9]]));
+        if ![libc::AF_INET, libc::AF_INET6].contains(&family) {
+            return Err(Error::invalid("the id is not one of NCCL's"));
+        }
+        let (nccl, _entered) = (Nccl::get()?, context.enter()?);
+        let pair = Arc::new(Pair::new(nccl));
+        let joined = pair.join(member);
+        life::watch_exit("a communicator");
+        if let Ok(true) = joined {
+            return Ok(Some(Self { context: context.clone(), pair, limit: member.limit }));
+        }
+        let context = context.clone();
+        end_within(CLEANING, move || drop((pair.abort(), context)))?;
+        joined.map(|_| None)
+    }
+}
+
+impl Link for NcclLink {
+    unsafe fn issue(&self, queue: &dyn Queue, call: &CollectiveCall) -> Result<()> {
+        let (nccl, worker) = (self.pair.nccl, self.pair.worker.lock());
+        // An abort comes after the loss of the device, so this also finds a worker that has ended.
+        self.context.health.check_not_lost()?;
+        let (_entered, comm, stream) = (self.context.enter()?, worker.0, queue.raw());
+        let (input, output) = (call.input.address as Raw, call.output.address as Raw);
+        let (sent, received) = (call.input.bytes, call.output.bytes);
+        macro_rules! call {
+            ($function:ident($($argument:expr),*)) => {
+                (stringify!($function), (nccl.$function)($($argument,)* comm, stream))
+            };
+        }
+        // SAFETY: the caller vouches for the memory, and the lock keeps other threads out. No buffer
+        // is registered, so a rank in another process reaches only NCCL's own.
+        unsafe {
+            let called = match call.kind {
+                Collective::AllReduce(number, reduction) => {
+                    let (element, operator) = codes(number, reduction);
+                    call!(ncclAllReduce(input, output, received / number.size(), element, operator))
+                }
+                Collective::ReduceScatter(number, reduction) => {
+                    let (element, operator) = codes(number, reduction);
+                    call!(ncclReduceScatter(
+                        input,
+                        output,
+                        received / number.size(),
+                        element,
+                        operator
+                    ))
+                }
+                Collective::Broadcast { root } => {
+                    call!(ncclBroadcast(input, output, sent, BYTES, root as i32))
+                }
+                Collective::AllGather => call!(ncclAllGather(input, output, sent, BYTES)),
+                Collective::Transfer { to, from } => {
+                    nccl.check("ncclGroupStart", (nccl.ncclGroupStart)())?;
+                    let send = to.map(|to| call!(ncclSend(input, sent, BYTES, to as i32)));
+                    let receive =
+                        from.map(|from| call!(ncclRecv(output, received, BYTES, from as i32)));
+                    let ended = ("ncclGroupEnd", (nccl.ncclGroupEnd)());
+                    send.into_iter().chain(receive).find(|called| called.1 != 0).unwrap_or(ended)
+                }
+            };
+            // It is in progress only if NCCL_COMM_BLOCKING=0 has overridden our choice.
+            nccl.finish(called, comm, || false).map(drop)
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        let Some(worker) = self.pair.worker.try_lock().filter(|worker| !worker.0.is_null()) else {
+            return Ok(());
+        };
+        // SAFETY: the worker is alive, and the lock keeps other threads out.
+        self.pair.nccl.check("ncclCommGetAsyncError", unsafe { self.pair.nccl.state(worker.0) })
+    }
+
+    fn abort(&self) {
+        self.pair.abort();
+    }
+
+    fn close(&self) {
+        let (pair, context) = (self.pair.clone(), self.context.clone());
+        let leave = move || if context.health.is_lost() { pair.abort() } else { pair.destroy() };
+        end_within(self.limit, leave).unwrap_or_else(|error| log::error!("a drop failed: {error}"));
+    }
+}

@@ -1,0 +1,92 @@
+//! A rank's two communicators, from joining until they end.
+//!
+//! # Note [Two communicators]
+//!
+//! Only a non-blocking communicator may be aborted while it waits on the host, but it starts a thread
+//! for every call. So the ranks join through a non-blocking one, the leash, and split from it a
+//! blocking one that does the work. The two share their resources, among them the flag that an abort
+//! raises. Aborting the leash thus frees a thread that is stuck in the other, which is then aborted
+//! with no thread inside it, as NCCL requires.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering::Acquire};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use crate::backend::Membership;
+use crate::backend::gpu::context::Object;
+use crate::backend::gpu::vendor::nccl::{IN_PROGRESS, Nccl, Options, Raw, UniqueId};
+use crate::error::Result;
+use crate::process::life;
+
+/// Each is null before it is made and after it has ended.
+pub(crate) struct Pair {
+    pub(crate) nccl: &'static Nccl,
+    leash: Mutex<Object<c_void>>,
+    pub(crate) worker: Mutex<Object<c_void>>,
+    /// Where NCCL's own thread puts the worker, at any time until the leash has ended.
+    delivered: AtomicPtr<c_void>,
+}
+
+impl Pair {
+    pub(crate) fn new(nccl: &'static Nccl) -> Self {
+        let [leash, worker] = [(); 2].map(|()| Mutex::new(Object(ptr::null_mut())));
+        Self { nccl, leash, worker, delivered: AtomicPtr::default() }
+    }
+
+    fn end(&self, (name, end): (&'static str, unsafe extern "C" fn(Raw) -> i32)) {
+        let end = |communicator: &mut Raw| {
+            let raw = std::mem::replace(communicator, ptr::null_mut());
+            if !raw.is_null() && life::is_running() {
+                // SAFETY: the communicator is ours, and its lock keeps other threads out.
+                let ended = self.nccl.check(name, unsafe { end(raw) });
+                ended.unwrap_or_else(|error| log::error!("leaving a group failed: {error}"));
+            }
+        };
+        // Each lock is held to the end, so that a second caller returns only once that is reached.
+        end(&mut self.leash.lock().0);
+        end(&mut self.worker.lock().0);
+        end(&mut self.delivered.swap(ptr::null_mut(), Acquire));
+    }
+
+    /// Unlike an abort, this lets the network deliver what the last kernels have sent.
+    pub(crate) fn destroy(&self) {
+        self.end(("ncclCommDestroy", self.nccl.ncclCommDestroy));
+    }
+
+    pub(crate) fn abort(&self) {
+        self.end(("ncclCommAbort", self.nccl.ncclCommAbort));
+    }
+
+    /// False if the time runs out.
+    pub(crate) fn join(&self, member: &Membership) -> Result<bool> {
+        let (nccl, start, mut leash) = (self.nccl, Instant::now(), self.leash.lock());
+        let is_late = || start.elapsed() > member.limit || !life::is_running();
+        let (rank, size, id) = (member.rank as i32, member.size as i32, UniqueId(member.id));
+        let (mut nonblocking, mut blocking) = (Options::new(false), Options::new(true));
+        // A call may report success while it is still in progress.
+        let finish = |name, code, leash| {
+            // SAFETY: the leash is ours, and its lock is held.
+            unsafe {
+                nccl.finish((name, if code == 0 { IN_PROGRESS } else { code }), leash, is_late)
+            }
+        };
+        // SAFETY: the outputs outlive the calls' progress, and the options are read at once.
+        unsafe {
+            let code =
+                (nccl.ncclCommInitRankConfig)(&mut leash.0, size, id, rank, &mut nonblocking);
+            if !finish("ncclCommInitRankConfig", code, leash.0)? {
+                return Ok(false);
+            }
+            let code =
+                (nccl.ncclCommSplit)(leash.0, 0, rank, self.delivered.as_ptr(), &mut blocking);
+            if !finish("ncclCommSplit", code, leash.0)? {
+                return Ok(false);
+            }
+        }
+        self.worker.lock().0 = self.delivered.swap(ptr::null_mut(), Acquire);
+        Ok(true)
+    }
+}

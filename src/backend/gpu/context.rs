@@ -1,0 +1,212 @@
+//! A device's primary context, which other libraries and managers in the process may share.
+
+use std::ptr;
+use std::sync::Arc;
+
+use cust::sys::{CUcontext, CUdevice, CUmemoryPool};
+use parking_lot::Mutex;
+
+use crate::backend::Health;
+use crate::backend::gpu::vendor::status::{NOT_READY, Status, cu};
+use crate::error::{Error, Result};
+use crate::process::life;
+
+/// A pointer to an object of the driver or of a library.
+pub(crate) struct Object<T>(pub(crate) *mut T);
+
+// SAFETY: the driver's objects may be used from any thread. A library's handle may too, one thread
+// at a time, and is reached only through `&mut`.
+unsafe impl<T> Send for Object<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Object<T> {}
+
+impl<T> Clone for Object<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Object<T> {}
+
+impl<T> Object<T> {
+    pub(crate) fn get(self) -> *mut T {
+        self.0
+    }
+}
+
+pub(crate) struct Context {
+    pub(crate) device: CUdevice,
+    pub(crate) health: Arc<Health>,
+    raw: Object<cust::sys::CUctx_st>,
+    pool: Object<cust::sys::CUmemPoolHandle_st>,
+}
+
+/// Puts back the context that was current, if there was another one.
+pub(crate) struct Entered(CUcontext);
+
+impl Drop for Entered {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.0.is_null() && life::is_running() {
+            // SAFETY: the context was current on this thread.
+            _ = unsafe { cu!(cuCtxSetCurrent(self.0)) };
+        }
+    }
+}
+
+impl Context {
+    /// Retains the primary context, and makes a pool of our own that keeps its memory until a trim.
+    pub(crate) fn retain(device: CUdevice, health: Arc<Health>) -> Result<Arc<Self>> {
+        use cust::sys::*;
+        let mut raw = ptr::null_mut();
+        // SAFETY: `raw` is writable.
+        unsafe { cu!(cuDevicePrimaryCtxRetain(&raw mut raw, device)) }.check()?;
+        let mut context = Self { device, health, raw: Object(raw), pool: Object(ptr::null_mut()) };
+        let properties = CUmemPoolProps {
+            allocType: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            handleTypes: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
+            location: CUmemLocation {
+                type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+                id: device,
+            },
+            win32SecurityAttributes: ptr::null_mut(),
+            reserved: [0; 64],
+        };
+        let (mut pool, mut threshold) = (ptr::null_mut(), u64::MAX);
+        // SAFETY: the pointers are to live values of the types that the calls take.
+        context.call(|| unsafe { cu!(cuMemPoolCreate(&raw mut pool, &raw const properties)) })?;
+        context.pool = Object(pool);
+        let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        // SAFETY: as above.
+        context.call(|| unsafe {
+            cu!(cuMemPoolSetAttribute(pool, attribute, (&raw mut threshold).cast()))
+        })?;
+        Ok(Arc::new(context))
+    }
+
+    pub(crate) fn pool(&self) -> CUmemoryPool {
+        self.pool.0
+    }
+
+    pub(crate) fn is(&self, other: CUcontext) -> bool {
+        self.raw.0 == other
+    }
+
+    /// Makes the context current. On a thread that had none it stays so, which spares later calls.
+    #[inline(always)]
+    pub(crate) fn enter(&self) -> Result<Entered> {
+        life::check()?;
+        let mut current = ptr::null_mut();
+        // SAFETY: `current` is writable.
+        self.check(unsafe { cu!(cuCtxGetCurrent(&raw mut current)) })?;
+        if self.is(current) { Ok(Entered(ptr::null_mut())) } else { self.replace(current) }
+    }
+
+    #[cold]
+    fn replace(&self, current: CUcontext) -> Result<Entered> {
+        // SAFETY: our context is retained.
+        self.check(unsafe { cu!(cuCtxSetCurrent(self.raw.0)) }).map(|()| Entered(current))
+    }
+
+    #[inline]
+    pub(crate) fn check(&self, status: Status) -> Result<()> {
+        if status.code == 0 { Ok(()) } else { Err(self.fail(status)) }
+    }
+
+    #[cold]
+    fn fail(&self, status: Status) -> Error {
+        if status.is_sticky() {
+            self.health.lose(status.error().to_string())
+        } else {
+            status.error()
+        }
+    }
+
+    #[inline]
+    pub(crate) fn call(&self, call: impl FnOnce() -> Status) -> Result<()> {
+        let _entered = self.enter()?;
+        self.check(call())
+    }
+
+    pub(crate) fn query(&self, call: impl FnOnce() -> Status) -> Result<bool> {
+        let _entered = self.enter()?;
+        let status = call();
+        if status.code == NOT_READY { Ok(false) } else { self.check(status).map(|()| true) }
+    }
+
+    /// A library's error, or the loss of the device if that is what lies behind it.
+    #[cold]
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the outputs are writable. Any call will do that reports a sticky error.
+        _ = self.call(|| unsafe { cu!(cuMemGetInfo_v2(&raw mut free, &raw mut total)) });
+        self.health.check_not_lost().err().unwrap_or(error)
+    }
+
+    /// Runs a destructor, which has no caller to tell of a failure.
+    pub(crate) fn destroy(&self, destructor: impl FnOnce() -> Result<()>) {
+        let result = self.enter().and_then(|_entered| destructor());
+        if let (Err(error), Ok(()), true) =
+            (result, self.health.check_not_lost(), life::is_running())
+        {
+            log::error!("a drop failed: {error}");
+        }
+    }
+
+    /// Runs a destructor that waits for the whole device, once no capture of ours would break on that.
+    pub(crate) fn destroy_outside_captures(
+        self: &Arc<Self>,
+        destructor: impl FnOnce(&Self) -> Result<()> + Send + 'static,
+    ) {
+        let context = self.clone();
+        let mut captures = CAPTURES.lock();
+        captures.postponed.push(Box::new(move || context.destroy(|| destructor(&context))));
+        captures.run_postponed();
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if !self.pool.0.is_null() {
+            // SAFETY: the pool is ours. The driver keeps it until its pending frees are done.
+            self.destroy(|| self.check(unsafe { cu!(cuMemPoolDestroy(self.pool.0)) }));
+        }
+        // SAFETY: this gives back the reference that `retain` took.
+        self.destroy(|| self.check(unsafe { cu!(cuDevicePrimaryCtxRelease_v2(self.device)) }));
+    }
+}
+
+/// The process's captures, as all managers share the primary contexts.
+static CAPTURES: Mutex<Captures> = Mutex::new(Captures { count: 0, postponed: Vec::new() });
+
+struct Captures {
+    count: usize,
+    postponed: Vec<Box<dyn FnOnce() + Send>>,
+}
+
+impl Captures {
+    /// Runs under the lock, so that no capture starts meanwhile.
+    fn run_postponed(&mut self) {
+        if self.count == 0 {
+            self.postponed.drain(..).for_each(|destructor| destructor());
+        }
+    }
+}
+
+/// A capture in progress.
+pub(crate) struct Capturing(());
+
+impl Capturing {
+    pub(crate) fn begin() -> Self {
+        CAPTURES.lock().count += 1;
+        Self(())
+    }
+}
+
+impl Drop for Capturing {
+    fn drop(&mut self) {
+        let mut captures = CAPTURES.lock();
+        captures.count -= 1;
+        captures.run_postponed();
+    }
+}

@@ -1,0 +1,203 @@
+//! An open GPU.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+
+use cust::sys::{self, CUdevice, CUdevice_attribute, CUmemPool_attribute};
+
+use super::blas::epilogue::Epilogues;
+use super::blas::{self, Blas};
+use super::collective::{self, NcclLink};
+use super::components::{dotted, driver_version};
+use super::handle::PlainHandle;
+use super::vendor::nvrtc;
+use super::{attribute, ordinal};
+use crate::backend::gpu::context::{Context, Object};
+use crate::backend::gpu::module::CudaModule;
+use crate::backend::gpu::queue::{CudaQueue, CudaSignal};
+use crate::backend::gpu::vendor::status::cu;
+use crate::backend::{
+    Address, Capabilities, Closure, Driver, Function, GroupId, Handle, Health, Library, Link,
+    Membership, MemoryInfo, Module, Pinned, Queue, Signal,
+};
+use crate::error::{Error, Result};
+use crate::process::life;
+
+pub(crate) struct CudaDriver {
+    context: Arc<Context>,
+    capabilities: Capabilities,
+    /// The driver's number for our priority 0. Its more urgent ones are lower.
+    least_priority: i32,
+    epilogues: Arc<Epilogues>,
+}
+
+impl CudaDriver {
+    pub(crate) fn open(device: CUdevice, health: Arc<Health>) -> Result<Self> {
+        if attribute(device, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
+            return Err(Error::unsupported(
+                "this GPU or driver has no stream-ordered memory pools",
+            ));
+        }
+        let context = Context::retain(device, health)?;
+        let (mut least_priority, mut greatest) = (0, 0);
+        // SAFETY: the outputs are writable.
+        context.call(|| unsafe {
+            cu!(cuCtxGetStreamPriorityRange(&raw mut least_priority, &raw mut greatest))
+        })?;
+        let ((major, minor), cublas) = (driver_version()?, dotted(blas::version()));
+        let is_hopper =
+            attribute(device, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                >= 9;
+        let capabilities = Capabilities {
+            versions: format!("driver for CUDA {major}.{minor}, cuBLAS {cublas}"),
+            highest_priority: least_priority.abs_diff(greatest),
+            // The sizes that cuBLAS's manual recommends.
+            workspace_bytes: if is_hopper { 32 << 20 } else { 4 << 20 },
+        };
+        Ok(Self {
+            epilogues: Arc::new(Epilogues::new(context.clone())),
+            context,
+            capabilities,
+            least_priority,
+        })
+    }
+
+    fn pool_attribute(&self, which: CUmemPool_attribute) -> Result<u64> {
+        let mut value = 0u64;
+        // SAFETY: the attributes that we ask for are 64 bits wide.
+        self.context.call(|| unsafe {
+            cu!(cuMemPoolGetAttribute(self.context.pool(), which, (&raw mut value).cast()))
+        })?;
+        Ok(value)
+    }
+}
+
+impl Driver for CudaDriver {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn enter(&self) -> Result<Box<dyn Any>> {
+        Ok(Box::new(self.context.enter()?))
+    }
+
+    fn halt(&self) {
+        // SAFETY: it takes no arguments.
+        _ = self.context.call(|| unsafe { cu!(cuCtxSynchronize()) });
+    }
+
+    fn create_queue(&self, priority: u32) -> Result<Arc<dyn Queue>> {
+        Ok(Arc::new(CudaQueue::create(&self.context, self.least_priority - priority as i32)?))
+    }
+
+    unsafe fn borrow_queue(&self, raw: *mut c_void) -> Result<Arc<dyn Queue>> {
+        // SAFETY: the caller vouches for the stream.
+        Ok(Arc::new(unsafe { CudaQueue::borrow(&self.context, raw.cast()) }?))
+    }
+
+    fn create_signal(&self, timed: bool) -> Result<Box<dyn Signal>> {
+        Ok(Box::new(CudaSignal::create(&self.context, timed)?))
+    }
+
+    fn memory_info(&self) -> Result<MemoryInfo> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the outputs are writable.
+        self.context.call(|| unsafe { cu!(cuMemGetInfo_v2(&raw mut free, &raw mut total)) })?;
+        Ok(MemoryInfo {
+            free: free as u64,
+            reserved: self
+                .pool_attribute(CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?,
+            peak_reserved: self
+                .pool_attribute(CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)?,
+        })
+    }
+
+    fn trim(&self) -> Result<()> {
+        // SAFETY: the pool is ours.
+        self.context.call(|| unsafe { cu!(cuMemPoolTrimTo(self.context.pool(), 0)) })
+    }
+
+    fn alloc_pinned(&self, bytes: usize) -> Result<Box<dyn Pinned>> {
+        let (mut pointer, flags) =
+            (ptr::null_mut(), sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP);
+        // SAFETY: `pointer` is writable.
+        self.context.call(|| unsafe { cu!(cuMemHostAlloc(&raw mut pointer, bytes, flags)) })?;
+        Ok(Box::new(CudaPinned { context: self.context.clone(), pointer: Object(pointer) }))
+    }
+
+    fn share_with(&self, peer: u32) -> Result<bool> {
+        let (peer, mut can_access) = (ordinal(peer)?, 0);
+        let access = sys::CUmemAccessDesc {
+            location: sys::CUmemLocation {
+                type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+                id: peer,
+            },
+            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        // SAFETY: the pointers are to live values. A pool's memory is shared by its own access list,
+        // not by `cuCtxEnablePeerAccess`.
+        unsafe {
+            self.context.call(|| {
+                cu!(cuDeviceCanAccessPeer(&raw mut can_access, peer, self.context.device))
+            })?;
+            if can_access != 0 {
+                self.context
+                    .call(|| cu!(cuMemPoolSetAccess(self.context.pool(), &raw const access, 1)))?;
+            }
+        }
+        Ok(can_access != 0)
+    }
+
+    fn create_handle(&self, library: Library) -> Result<Box<dyn Handle>> {
+        let handle: Box<dyn Handle> = match library {
+            Library::Cublas => Box::new(Blas::create(&self.context, &self.epilogues)?),
+            _ => Box::new(PlainHandle::create(&self.context, library)?),
+        };
+        life::watch_exit(&format!("a {library} handle"));
+        Ok(handle)
+    }
+
+    fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>> {
+        nvrtc::compile(self.context.device, source, options)
+    }
+
+    unsafe fn load_module(&self, image: &[u8]) -> Result<Box<dyn Module>> {
+        // SAFETY: the caller vouches for the image.
+        Ok(Box::new(unsafe { CudaModule::load(&self.context, image) }?))
+    }
+
+    fn load_closure(&self, _name: &str, _body: Closure) -> Result<Box<dyn Function>> {
+        Err(Error::unsupported("a closure runs only on the host backend"))
+    }
+
+    fn new_group_id(&self) -> Result<GroupId> {
+        collective::new_id(&self.context)
+    }
+
+    fn join(&self, member: &Membership) -> Result<Option<Box<dyn Link>>> {
+        Ok(NcclLink::join(&self.context, member)?.map(|link| Box::new(link) as _))
+    }
+}
+
+struct CudaPinned {
+    context: Arc<Context>,
+    pointer: Object<c_void>,
+}
+
+impl Pinned for CudaPinned {
+    fn address(&self) -> Address {
+        self.pointer.0 as Address
+    }
+}
+
+impl Drop for CudaPinned {
+    fn drop(&mut self) {
+        let pointer = self.pointer;
+        self.context.destroy_outside_captures(move |context| {
+            // SAFETY: the memory is ours, and no work uses it any more.
+            context.check(unsafe { cu!(cuMemFreeHost(pointer.get())) })
+        });
+    }
+}

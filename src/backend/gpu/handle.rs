@@ -1,0 +1,151 @@
+//! The handles that are only lent out: cuBLASLt's, cuDNN's and cuSPARSE's.
+
+use std::ffi::{c_char, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use super::blas::lt::Lt;
+use super::{blas, components};
+use crate::backend::gpu::context::{Context, Object};
+use crate::backend::gpu::vendor::status::{failure, text_at};
+use crate::backend::loader::functions;
+use crate::backend::{GemmCall, Handle, Library, Queue, Touch};
+use crate::error::{Error, Result};
+
+type Raw = *mut c_void;
+
+functions! {
+    Cudnn from "cuDNN" of "cuDNN 9" in ["libcudnn.so.9", "libcudnn.so.8"].map(String::from);
+    cudnnCreate(*mut Raw) -> i32;
+    cudnnDestroy(Raw) -> i32;
+    cudnnGetProperty(i32, *mut i32) -> i32;
+    cudnnSetStream(Raw, Raw) -> i32;
+    cudnnGetErrorString(i32) -> *const c_char;
+}
+
+functions! {
+    // CUDA 12 and 13 both ship version 12.
+    Cusparse from "cuSPARSE" of "the CUDA toolkit" in ["libcusparse.so.12".to_owned()];
+    cusparseCreate(*mut Raw) -> i32;
+    cusparseDestroy(Raw) -> i32;
+    cusparseGetProperty(i32, *mut i32) -> i32;
+    cusparseSetStream(Raw, Raw) -> i32;
+    cusparseSetPointerMode(Raw, i32) -> i32;
+    cusparseGetErrorString(i32) -> *const c_char;
+}
+
+/// A function, with its name for errors.
+type Named<F> = (&'static str, F);
+
+/// What the three libraries have in common.
+#[derive(Clone, Copy)]
+struct Api {
+    create: Named<unsafe extern "C" fn(*mut Raw) -> i32>,
+    destroy: Named<unsafe extern "C" fn(Raw) -> i32>,
+    set_stream: Option<Named<unsafe extern "C" fn(Raw, Raw) -> i32>>,
+    set_pointer_mode: Option<Named<unsafe extern "C" fn(Raw, i32) -> i32>>,
+    text: unsafe extern "C" fn(i32) -> *const c_char,
+    property: unsafe extern "C" fn(i32, *mut i32) -> i32,
+}
+
+impl Api {
+    fn of(library: Library) -> Result<Self> {
+        macro_rules! named {
+            ($table:ident.$function:ident) => {
+                (stringify!($function), $table::get()?.$function)
+            };
+        }
+        Ok(match library {
+            Library::Cudnn => Self {
+                create: named!(Cudnn.cudnnCreate),
+                destroy: named!(Cudnn.cudnnDestroy),
+                set_stream: Some(named!(Cudnn.cudnnSetStream)),
+                set_pointer_mode: None,
+                text: Cudnn::get()?.cudnnGetErrorString,
+                property: Cudnn::get()?.cudnnGetProperty,
+            },
+            Library::Cusparse => Self {
+                create: named!(Cusparse.cusparseCreate),
+                destroy: named!(Cusparse.cusparseDestroy),
+                set_stream: Some(named!(Cusparse.cusparseSetStream)),
+                set_pointer_mode: Some(named!(Cusparse.cusparseSetPointerMode)),
+                text: Cusparse::get()?.cusparseGetErrorString,
+                property: Cusparse::get()?.cusparseGetProperty,
+            },
+            Library::Cublas | Library::CublasLt => Self {
+                create: named!(Lt.cublasLtCreate),
+                destroy: named!(Lt.cublasLtDestroy),
+                set_stream: None,
+                set_pointer_mode: None,
+                text: blas::cublasGetStatusName,
+                property: Lt::get()?.cublasLtGetProperty,
+            },
+        })
+    }
+
+    /// The libraries report a lack of memory under several codes, so any failure to create may be one.
+    fn check(&self, context: &Context, function: &'static str, code: i32) -> Result<()> {
+        if code == 0 {
+            return Ok(());
+        }
+        // SAFETY: the text is a static C string.
+        let text = unsafe { text_at((self.text)(code)) };
+        Err(context.explain(failure(function, code, text, function == self.create.0)))
+    }
+}
+
+pub(crate) fn version(library: Library) -> Result<[i32; 3]> {
+    Ok(components::properties(Api::of(library)?.property))
+}
+
+pub(crate) struct PlainHandle {
+    context: Arc<Context>,
+    api: Api,
+    raw: Object<c_void>,
+}
+
+impl PlainHandle {
+    pub(crate) fn create(context: &Arc<Context>, library: Library) -> Result<Self> {
+        let (api, mut raw) = (Api::of(library)?, ptr::null_mut());
+        let _entered = context.enter()?;
+        // SAFETY: `raw` is writable.
+        api.check(context, api.create.0, unsafe { api.create.1(&mut raw) })?;
+        Ok(Self { context: context.clone(), api, raw: Object(raw) })
+    }
+}
+
+impl Handle for PlainHandle {
+    fn lend(&mut self, queue: &dyn Queue, _workspace: Option<Touch>) -> Result<*mut c_void> {
+        const POINTER_MODE_HOST: i32 = 0;
+        let Self { context, api, raw } = self;
+        let _entered = context.enter()?;
+        if let Some((name, set_stream)) = api.set_stream {
+            // SAFETY: the handle and the stream are alive.
+            api.check(context, name, unsafe { set_stream(raw.0, queue.raw()) })?;
+        }
+        if let Some((name, set_pointer_mode)) = api.set_pointer_mode {
+            // SAFETY: the handle is alive.
+            api.check(context, name, unsafe { set_pointer_mode(raw.0, POINTER_MODE_HOST) })?;
+        }
+        Ok(raw.0)
+    }
+
+    unsafe fn gemm(
+        &mut self,
+        _queue: &dyn Queue,
+        _call: &GemmCall,
+        _workspace: Touch,
+    ) -> Result<()> {
+        Err(Error::unsupported("GEMM through another handle than cuBLAS's"))
+    }
+}
+
+impl Drop for PlainHandle {
+    fn drop(&mut self) {
+        let (api, raw) = (self.api, self.raw);
+        self.context.destroy_outside_captures(move |context| {
+            // SAFETY: the handle is ours, and not leased.
+            api.check(context, api.destroy.0, unsafe { api.destroy.1(raw.get()) })
+        });
+    }
+}

@@ -1,0 +1,115 @@
+//! Modules and their kernels.
+
+use std::ffi::{CString, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use cust::sys::{self, CUdevice_attribute, CUfunction_attribute, CUjit_option};
+
+use super::attribute;
+use crate::backend::gpu::context::{Context, Object};
+use crate::backend::gpu::vendor::status::{NOT_FOUND, OUT_OF_MEMORY, cu, text_in};
+use crate::backend::{Function, FunctionLimits, Module};
+use crate::error::{ErrorKind, Result};
+
+pub(crate) struct CudaModule {
+    context: Arc<Context>,
+    raw: Object<sys::CUmod_st>,
+}
+
+impl CudaModule {
+    pub(crate) unsafe fn load(context: &Arc<Context>, image: &[u8]) -> Result<Self> {
+        // PTX must end with a NUL, and an ELF file be aligned.
+        let mut aligned = vec![0u64; image.len() / 8 + 1];
+        bytemuck::cast_slice_mut(&mut aligned)[..image.len()].copy_from_slice(image);
+        let (mut raw, mut log) = (ptr::null_mut(), vec![0u8; 16 << 10]);
+        let mut options = [
+            CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
+            CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        ];
+        let mut values: [*mut c_void; 2] =
+            [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len() - 1)];
+        let _entered = context.enter()?;
+        // SAFETY: the caller vouches for the image, and the log is as long as stated.
+        let status = unsafe {
+            cu!(cuModuleLoadDataEx(
+                &raw mut raw,
+                aligned.as_ptr().cast(),
+                2,
+                options.as_mut_ptr(),
+                values.as_mut_ptr()
+            ))
+        };
+        match context.check(status) {
+            Ok(()) => Ok(Self { context: context.clone(), raw: Object(raw) }),
+            Err(error) if status.is_sticky() || status.code == OUT_OF_MEMORY => Err(error),
+            Err(error) => Err(ErrorKind::Compile {
+                log: format!("{}\n{error}", text_in(&log)).trim().to_owned(),
+            }
+            .into()),
+        }
+    }
+}
+
+impl Module for CudaModule {
+    fn function(&self, name: &str) -> Result<Box<dyn Function>> {
+        use CUfunction_attribute::*;
+        let not_found = || ErrorKind::KernelNotFound { name: name.to_owned() };
+        let (context, c_name) = (&self.context, CString::new(name).map_err(|_| not_found())?);
+        let _entered = context.enter()?;
+        let (mut raw, mut max_threads, mut static_shared) = (ptr::null_mut(), 0, 0);
+        // SAFETY: the module is alive, the name is a C string, and the outputs are writable.
+        let max_shared_memory = unsafe {
+            let status = cu!(cuModuleGetFunction(&raw mut raw, self.raw.0, c_name.as_ptr()));
+            if status.code == NOT_FOUND || name.is_empty() {
+                return Err(not_found().into());
+            }
+            context.check(status)?;
+            context.check(cu!(cuFuncGetAttribute(
+                &raw mut max_threads,
+                CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+                raw
+            )))?;
+            context.check(cu!(cuFuncGetAttribute(
+                &raw mut static_shared,
+                CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+                raw
+            )))?;
+            // A kernel gets more than 48 KiB only if it has asked.
+            let most = attribute(
+                context.device,
+                CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            )?;
+            let dynamic = most.saturating_sub(static_shared as u32);
+            context.check(cu!(cuFuncSetAttribute(
+                raw,
+                CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                dynamic as i32
+            )))?;
+            dynamic
+        };
+        let limits = FunctionLimits { max_threads: max_threads as u32, max_shared_memory };
+        Ok(Box::new(CudaFunction { raw: Object(raw), limits }))
+    }
+}
+
+impl Drop for CudaModule {
+    fn drop(&mut self) {
+        let raw = self.raw;
+        self.context.destroy_outside_captures(move |context| {
+            // SAFETY: the module is ours, and its launches are done.
+            context.check(unsafe { cu!(cuModuleUnload(raw.get())) })
+        });
+    }
+}
+
+pub(crate) struct CudaFunction {
+    pub(crate) raw: Object<sys::CUfunc_st>,
+    limits: FunctionLimits,
+}
+
+impl Function for CudaFunction {
+    fn limits(&self) -> FunctionLimits {
+        self.limits
+    }
+}

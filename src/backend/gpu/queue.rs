@@ -1,0 +1,353 @@
+//! Streams, events and graphs.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use cust::stream::StreamFlags;
+use cust::sys::{self, CUstream};
+use parking_lot::Mutex;
+
+use crate::backend::gpu::context::{Capturing, Context, Object};
+use crate::backend::gpu::module::CudaFunction;
+use crate::backend::gpu::vendor::status::{Status, cu, retype};
+use crate::backend::{
+    Address, Arguments, Copy2d, Executable, Function, Grid, Pattern, Queue, Route, Signal, own,
+};
+use crate::error::{Error, Result};
+
+const STREAM_LEGACY: usize = 1;
+const STREAM_PER_THREAD: usize = 2;
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+struct LaunchConfig {
+    blocks: [u32; 3],
+    threads: [u32; 3],
+    shared_memory: u32,
+    stream: CUstream,
+    attributes: *const c_void,
+    attribute_count: u32,
+}
+
+// Newer than `cust::sys`, and a little faster than `cuLaunchKernel`.
+unsafe extern "C" {
+    fn cuLaunchKernelEx(
+        config: *const LaunchConfig,
+        function: sys::CUfunction,
+        parameters: *const *const u8,
+        extra: *const c_void,
+    ) -> i32;
+}
+
+pub(crate) struct CudaQueue {
+    context: Arc<Context>,
+    pub(crate) raw: Object<sys::CUstream_st>,
+    /// Tells streams apart, as the driver reuses its handles.
+    pub(crate) serial: u64,
+    is_owned: bool,
+    capturing: Mutex<Option<Capturing>>,
+}
+
+impl CudaQueue {
+    fn new(context: &Arc<Context>, raw: CUstream, is_owned: bool) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let serial = NEXT.fetch_add(1, Relaxed);
+        Self {
+            context: context.clone(),
+            raw: Object(raw),
+            serial,
+            is_owned,
+            capturing: Mutex::new(None),
+        }
+    }
+
+    pub(crate) fn create(context: &Arc<Context>, priority: i32) -> Result<Self> {
+        let (mut raw, flags) = (ptr::null_mut(), StreamFlags::NON_BLOCKING.bits());
+        // SAFETY: `raw` is writable.
+        let create = || unsafe { cu!(cuStreamCreateWithPriority(&raw mut raw, flags, priority)) };
+        context.call(create)?;
+        Ok(Self::new(context, raw, true))
+    }
+
+    pub(crate) unsafe fn borrow(context: &Arc<Context>, raw: CUstream) -> Result<Self> {
+        if raw.addr() == STREAM_PER_THREAD {
+            return Err(Error::unsupported(
+                "the per-thread default stream, which differs from thread to thread",
+            ));
+        }
+        let raw = if raw.is_null() { ptr::without_provenance_mut(STREAM_LEGACY) } else { raw };
+        let mut owner = ptr::null_mut();
+        // SAFETY: the caller vouches for the stream, and `owner` is writable.
+        context.call(|| unsafe { cu!(cuStreamGetCtx(raw, &raw mut owner)) })?;
+        if !context.is(owner) {
+            return Err(Error::invalid(format!(
+                "stream {raw:p} is not of this device's primary context"
+            )));
+        }
+        Ok(Self::new(context, raw, false))
+    }
+
+    fn is_capturing(&self) -> Result<bool> {
+        let mut status = 0i32;
+        // SAFETY: the stream is alive, and the status is an enum of 32 bits.
+        let ask = || unsafe { cu!(cuStreamIsCapturing(self.raw.0, (&raw mut status).cast())) };
+        self.context.call(ask).map(|()| status != 0)
+    }
+}
+
+type Callback = Box<dyn FnOnce() + Send>;
+
+unsafe extern "C" fn run_callback(_stream: CUstream, status: i32, callback: *mut c_void) {
+    // SAFETY: this is the box that `callback` gave away, and the driver calls us once.
+    let callback = unsafe { Box::from_raw(callback.cast::<Callback>()) };
+    if status == 0 {
+        callback();
+    }
+}
+
+impl Queue for CudaQueue {
+    fn raw(&self) -> *mut c_void {
+        self.raw.0.cast()
+    }
+
+    fn record(&self, signal: &dyn Signal) -> Result<()> {
+        // SAFETY: both objects are alive.
+        self.context
+            .call(|| unsafe { cu!(cuEventRecord(own::<CudaSignal>(signal).raw.0, self.raw.0)) })
+    }
+
+    fn wait(&self, signal: &dyn Signal) -> Result<()> {
+        // SAFETY: both objects are alive.
+        self.context.call(|| unsafe {
+            cu!(cuStreamWaitEvent(self.raw.0, own::<CudaSignal>(signal).raw.0, 0))
+        })
+    }
+
+    fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream is alive.
+        self.context.query(|| unsafe { cu!(cuStreamQuery(self.raw.0)) })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        self.context.call(|| unsafe { cu!(cuStreamSynchronize(self.raw.0)) })
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<Address> {
+        let (mut address, pool) = (0, self.context.pool());
+        // SAFETY: `address` is writable, and the pool and the stream are alive.
+        self.context.call(|| unsafe {
+            cu!(cuMemAllocFromPoolAsync(&raw mut address, bytes, pool, self.raw.0))
+        })?;
+        Ok(address as Address)
+    }
+
+    unsafe fn free(&self, address: Address) -> Result<()> {
+        // SAFETY: the caller vouches for the address.
+        self.context.call(|| unsafe { cu!(cuMemFreeAsync(address as u64, self.raw.0)) })
+    }
+
+    unsafe fn copy(&self, copy: Copy2d) -> Result<()> {
+        let Copy2d { dst, dst_pitch, src, src_pitch, width, rows, route } = copy;
+        // The driver makes the caller wait for a copy from host to host, unless it only records it.
+        if route == Route::OnHost && !self.is_capturing()? {
+            // SAFETY: the caller vouches for both ranges while this runs.
+            return self.callback(Box::new(move || unsafe { copy.run_on_host() }));
+        }
+        if rows == 1 || (dst_pitch, src_pitch) == (width, width) {
+            let (bytes, stream) = (width * rows, self.raw.0);
+            // SAFETY: the caller vouches for both ranges. Told no route, the driver looks them up.
+            return self.context.call(|| unsafe {
+                match route {
+                    Route::Up => cu!(cuMemcpyHtoDAsync_v2(dst as u64, src as _, bytes, stream)),
+                    Route::Down => cu!(cuMemcpyDtoHAsync_v2(dst as _, src as u64, bytes, stream)),
+                    _ => cu!(cuMemcpyAsync(dst as u64, src as u64, bytes, stream)),
+                }
+            });
+        }
+        // In three dimensions, as the call for two may refuse a pitch that the driver did not choose.
+        let description = sys::CUDA_MEMCPY3D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcZ: 0,
+            srcLOD: 0,
+            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            srcHost: ptr::null(),
+            srcDevice: src as u64,
+            srcArray: ptr::null_mut(),
+            reserved0: ptr::null_mut(),
+            srcPitch: src_pitch,
+            srcHeight: rows,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstZ: 0,
+            dstLOD: 0,
+            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            dstHost: ptr::null_mut(),
+            dstDevice: dst as u64,
+            dstArray: ptr::null_mut(),
+            reserved1: ptr::null_mut(),
+            dstPitch: dst_pitch,
+            dstHeight: rows,
+            WidthInBytes: width,
+            Height: rows,
+            Depth: 1,
+        };
+        // SAFETY: as above.
+        self.context.call(|| unsafe { cu!(cuMemcpy3DAsync_v2(&raw const description, self.raw.0)) })
+    }
+
+    unsafe fn fill(&self, address: Address, count: usize, pattern: Pattern) -> Result<()> {
+        let (address, stream) = (address as u64, self.raw.0);
+        // SAFETY: the caller vouches for the range and its alignment.
+        self.context.call(|| unsafe {
+            match pattern {
+                Pattern::One(value) => cu!(cuMemsetD8Async(address, value, count, stream)),
+                Pattern::Two(value) => cu!(cuMemsetD16Async(address, value, count, stream)),
+                Pattern::Four(value) => cu!(cuMemsetD32Async(address, value, count, stream)),
+            }
+        })
+    }
+
+    unsafe fn launch(&self, function: &dyn Function, grid: &Grid, args: &Arguments) -> Result<()> {
+        let (function, stream) = (own::<CudaFunction>(function).raw.0, self.raw.0);
+        let Grid { blocks, threads, shared_memory } = *grid;
+        let config = LaunchConfig {
+            blocks,
+            threads,
+            shared_memory,
+            stream,
+            attributes: ptr::null(),
+            attribute_count: 0,
+        };
+        let (mut few, mut many) = ([ptr::null(); 8], Vec::new());
+        let parameters = few.get_mut(..args.len()).unwrap_or_else(|| {
+            many.resize(args.len(), ptr::null());
+            &mut many
+        });
+        parameters.iter_mut().zip(args.bytes()).for_each(|(at, bytes)| *at = bytes.as_ptr());
+        // SAFETY: the caller vouches for the arguments, which the driver only reads, during the call.
+        let launch =
+            || unsafe { cuLaunchKernelEx(&config, function, parameters.as_ptr(), ptr::null()) };
+        self.context.call(|| Status { function: "cuLaunchKernelEx", code: launch() })
+    }
+
+    /// Not `cuLaunchHostFunc`: that is never called after a context's error, which would leak the closure.
+    fn callback(&self, callback: Callback) -> Result<()> {
+        let callback = Box::into_raw(Box::new(callback));
+        // SAFETY: `run_callback` takes the status as an integer, and owns the box if the call succeeds.
+        unsafe {
+            let function = Some(retype(run_callback as unsafe extern "C" fn(_, _, _)));
+            let queued = self
+                .context
+                .call(|| cu!(cuStreamAddCallback(self.raw.0, function, callback.cast(), 0)));
+            // The loss of the device may be an earlier launch's error, reported by a call that succeeded.
+            if queued.is_err() && !self.context.health.is_lost() {
+                drop(Box::from_raw(callback));
+            }
+            queued
+        }
+    }
+
+    /// In relaxed mode, as the other modes forbid allocations and waits on unrelated streams.
+    fn begin_capture(&self) -> Result<()> {
+        let (capturing, mode) =
+            (Capturing::begin(), sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        // SAFETY: the stream is alive.
+        self.context.call(|| unsafe { cu!(cuStreamBeginCapture_v2(self.raw.0, mode)) })?;
+        *self.capturing.lock() = Some(capturing);
+        Ok(())
+    }
+
+    fn end_capture(&self) -> Result<Box<dyn Executable>> {
+        let _capturing = self.capturing.lock().take();
+        let (context, mut graph, mut executable) =
+            (&self.context, ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the outputs are writable. The executable does not need the graph that it is made from.
+        unsafe {
+            context.call(|| cu!(cuStreamEndCapture(self.raw.0, &raw mut graph)))?;
+            let made =
+                context.call(|| cu!(cuGraphInstantiateWithFlags(&raw mut executable, graph, 0)));
+            context.destroy(|| context.check(cu!(cuGraphDestroy(graph))));
+            made?;
+        }
+        Ok(Box::new(CudaGraph { context: context.clone(), raw: Object(executable) }))
+    }
+}
+
+impl Drop for CudaQueue {
+    fn drop(&mut self) {
+        if self.is_owned {
+            // SAFETY: the stream is ours. The driver keeps it until its work is done.
+            self.context
+                .destroy(|| self.context.check(unsafe { cu!(cuStreamDestroy_v2(self.raw.0)) }));
+        }
+    }
+}
+
+pub(crate) struct CudaSignal {
+    context: Arc<Context>,
+    raw: Object<sys::CUevent_st>,
+}
+
+impl CudaSignal {
+    pub(crate) fn create(context: &Arc<Context>, timed: bool) -> Result<Self> {
+        use cust::event::EventFlags;
+        let (mut raw, flags) =
+            (ptr::null_mut(), if timed { EventFlags::DEFAULT } else { EventFlags::DISABLE_TIMING });
+        // SAFETY: `raw` is writable.
+        context.call(|| unsafe { cu!(cuEventCreate(&raw mut raw, flags.bits())) })?;
+        Ok(Self { context: context.clone(), raw: Object(raw) })
+    }
+}
+
+impl Signal for CudaSignal {
+    fn is_done(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        self.context.query(|| unsafe { cu!(cuEventQuery(self.raw.0)) })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        self.context.call(|| unsafe { cu!(cuEventSynchronize(self.raw.0)) })
+    }
+
+    fn elapsed_since(&self, start: &dyn Signal) -> Result<Duration> {
+        let (mut milliseconds, start) = (0f32, own::<Self>(start).raw.0);
+        // SAFETY: both events are alive, and the output is writable.
+        self.context.call(|| unsafe {
+            cu!(cuEventElapsedTime(&raw mut milliseconds, start, self.raw.0))
+        })?;
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+}
+
+impl Drop for CudaSignal {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours. The driver keeps it for the waits that are queued on it.
+        self.context.destroy(|| self.context.check(unsafe { cu!(cuEventDestroy_v2(self.raw.0)) }));
+    }
+}
+
+struct CudaGraph {
+    context: Arc<Context>,
+    raw: Object<sys::CUgraphExec_st>,
+}
+
+impl Executable for CudaGraph {
+    unsafe fn replay(&self, queue: &dyn Queue) -> Result<()> {
+        // SAFETY: the caller vouches for what was captured.
+        self.context
+            .call(|| unsafe { cu!(cuGraphLaunch(self.raw.0, own::<CudaQueue>(queue).raw.0)) })
+    }
+}
+
+impl Drop for CudaGraph {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours. The driver keeps it until its launches are done.
+        self.context.destroy(|| self.context.check(unsafe { cu!(cuGraphExecDestroy(self.raw.0)) }));
+    }
+}

@@ -1,0 +1,99 @@
+//! Optional libraries, loaded on first use by their versioned names and never unloaded.
+
+use std::error::Error as _;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::process::life;
+
+/// A library's name, and what to install to get it.
+type Name = (&'static str, &'static str);
+
+pub(crate) struct Loaded {
+    name: Name,
+    file: String,
+    library: &'static libloading::Library,
+}
+
+fn missing((library, package): Name, tried: String) -> Error {
+    ErrorKind::MissingLibrary { library, tried, package }.into()
+}
+
+fn reason(error: &libloading::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), ToString::to_string)
+}
+
+impl Loaded {
+    /// Loads the first of `files` that the system's loader finds.
+    pub(crate) fn open(name: Name, files: &[String]) -> Result<Self> {
+        let mut tried = Vec::new();
+        for file in files {
+            // SAFETY: these are NVIDIA's libraries, whose initialisers are safe to run.
+            match unsafe { libloading::Library::new(file) } {
+                Ok(library) => {
+                    log::debug!("loaded {} from {file}", name.0);
+                    life::watch_exit(file);
+                    return Ok(Self {
+                        name,
+                        file: file.clone(),
+                        library: Box::leak(Box::new(library)),
+                    });
+                }
+                Err(error) => tried.push(format!("{file} ({})", reason(&error))),
+            }
+        }
+        Err(missing(name, tried.join(", ")))
+    }
+
+    /// # Safety
+    /// `F` is the type of the function `symbol`.
+    pub(crate) unsafe fn get<F: Copy>(&self, symbol: &str) -> Result<F> {
+        // SAFETY: as above. The library stays loaded, so the pointer may outlive this borrow.
+        let found = unsafe { self.library.get::<F>(symbol) }.map(|function| *function);
+        found.map_err(|error| {
+            missing(self.name, format!("{symbol} in {} ({})", self.file, reason(&error)))
+        })
+    }
+}
+
+/// Declares a table of a library's functions, whose `get()` loads it once.
+macro_rules! functions {
+    ($table:ident from $name:literal of $package:literal in $files:expr; $($function:ident($($argument:ty),*) -> $result:ty;)*) => {
+        #[allow(non_snake_case, private_interfaces)]
+        pub(crate) struct $table {
+            $(pub(crate) $function: unsafe extern "C" fn($($argument),*) -> $result,)*
+        }
+
+        impl $table {
+            pub(crate) fn get() -> $crate::error::Result<&'static Self> {
+                static TABLE: std::sync::OnceLock<$crate::error::Result<$table>> = std::sync::OnceLock::new();
+                let load = || {
+                    let library = $crate::backend::loader::Loaded::open(($name, $package), &$files)?;
+                    // SAFETY: the signatures are those of the library's header.
+                    Ok(Self { $($function: unsafe { library.get(stringify!($function)) }?,)* })
+                };
+                TABLE.get_or_init(load).as_ref().map_err(Clone::clone)
+            }
+        }
+    };
+}
+pub(crate) use functions;
+
+#[cfg(test)]
+mod tests {
+    use super::Loaded;
+
+    #[test]
+    fn a_missing_library_or_symbol_lists_what_was_tried() {
+        let files = ["libabsent.so.9".to_owned(), "libabsent.so.8".to_owned()];
+        let text = Loaded::open(("Absent", "its toolkit"), &files).err().unwrap().to_string();
+        assert!(text.starts_with("Absent could not be loaded; tried libabsent.so.9 ("), "{text}");
+        assert!(text.contains("No such file") && text.contains(", libabsent.so.8 ("), "{text}");
+        assert!(text.contains("; install its toolkit, and put"), "{text}");
+
+        let libc =
+            Loaded::open(("libc", "glibc"), &[files[0].clone(), "libc.so.6".to_owned()]).unwrap();
+        // SAFETY: the function does not exist, so its type does not matter.
+        let text = unsafe { libc.get::<extern "C" fn()>("absent") }.unwrap_err().to_string();
+        assert!(text.contains("tried absent in libc.so.6"), "{text}");
+    }
+}

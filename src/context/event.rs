@@ -1,0 +1,52 @@
+//! The pool of a device's untimed events.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{self, AtomicUsize};
+
+use parking_lot::Mutex;
+
+use crate::backend::{Driver, Signal};
+use crate::error::Result;
+
+const MAX_IDLE: usize = 256;
+
+/// An event that nobody records again while another holds it. Waits that were queued on it are not
+/// affected by a later record.
+pub(crate) type SharedEvent = Arc<dyn Signal>;
+
+#[derive(Default)]
+pub(crate) struct EventPool {
+    idle: Mutex<Vec<SharedEvent>>,
+    count: AtomicUsize,
+}
+
+impl EventPool {
+    /// An event that has no other holder. Give it back, whatever becomes of it.
+    #[inline]
+    pub(crate) fn take(&self, driver: &dyn Driver) -> Result<SharedEvent> {
+        let mut idle = self.idle.lock();
+        // There are no weak references, so a count of one cannot rise again.
+        if let Some(index) = idle.iter().rposition(|event| Arc::strong_count(event) == 1) {
+            atomic::fence(Acquire);
+            return Ok(idle.swap_remove(index));
+        }
+        drop(idle);
+        let event = driver.create_signal(false)?;
+        self.count.fetch_add(1, Relaxed);
+        Ok(event.into())
+    }
+
+    pub(crate) fn give_back(&self, events: impl IntoIterator<Item = SharedEvent>) {
+        let mut idle = self.idle.lock();
+        idle.extend(events);
+        if idle.len() > MAX_IDLE {
+            self.count.fetch_sub(idle.len() - MAX_IDLE, Relaxed);
+            idle.truncate(MAX_IDLE);
+        }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.count.load(Relaxed)
+    }
+}

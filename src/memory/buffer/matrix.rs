@@ -1,0 +1,246 @@
+//! Checked two-dimensional views.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+
+use crate::backend::Operand;
+use crate::error::{Error, Result};
+use crate::memory::buffer::block::Region;
+use crate::memory::buffer::slice::DeviceSlice;
+use crate::process::entry::named;
+
+/// A batch of row-major matrices as they are stored, in elements, and whether they are seen transposed.
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    pub(crate) row_stride: usize,
+    pub(crate) transposed: bool,
+    pub(crate) batch: usize,
+    pub(crate) batch_stride: usize,
+    /// The elements of the slice that it views.
+    len: usize,
+}
+
+impl Layout {
+    #[inline]
+    fn new(len: usize, rows: usize, columns: usize, row_stride: usize) -> Result<Self> {
+        if row_stride < columns {
+            return Err(Error::invalid(format!(
+                "a row stride of {row_stride} is less than {columns} columns"
+            )));
+        }
+        // A stride that is never taken must not count against any limit.
+        let row_stride = if rows > 1 && columns > 0 { row_stride } else { columns };
+        Self { rows, columns, row_stride, transposed: false, batch: 1, batch_stride: 0, len }
+            .checked()
+    }
+
+    #[inline]
+    fn checked(self) -> Result<Self> {
+        match self.extent() {
+            Some(extent) if extent <= self.len => Ok(self),
+            extent => Err(self.misfit(extent)),
+        }
+    }
+
+    #[cold]
+    fn misfit(self, extent: Option<usize>) -> Error {
+        let Self { row_stride, batch_stride, len, .. } = self;
+        let batched = if self.batch == 1 {
+            String::new()
+        } else {
+            format!(" and batch stride {batch_stride}")
+        };
+        let what = format!("{self} with row stride {row_stride}{batched}");
+        match extent {
+            Some(extent) => {
+                Error::invalid(format!("{what} needs {extent} elements, but the buffer has {len}"))
+            }
+            None => Error::overflow(what),
+        }
+    }
+
+    /// The elements from the first to the last.
+    #[inline]
+    fn extent(self) -> Option<usize> {
+        if self.is_empty() {
+            return Some(0);
+        }
+        let matrix = (self.rows - 1).checked_mul(self.row_stride)?.checked_add(self.columns)?;
+        (self.batch - 1).checked_mul(self.batch_stride)?.checked_add(matrix)
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(self) -> bool {
+        self.rows == 0 || self.columns == 0 || self.batch == 0
+    }
+
+    fn batched(self, batch: usize, stride: usize, write: bool) -> Result<Self> {
+        if self.batch != 1 {
+            return Err(Error::invalid(format!("{self} is a batch already")));
+        }
+        let batch_stride = if batch > 1 && !self.is_empty() { stride } else { 0 };
+        let layout = Self { batch, batch_stride, ..self }.checked()?;
+        if write && batch > 1 && !layout.is_empty() {
+            let is_one_after_another = Some(stride) >= self.extent();
+            let is_side_by_side =
+                stride >= self.columns && (batch - 1) * stride + self.columns <= self.row_stride;
+            if !is_one_after_another && !is_side_by_side {
+                let row_stride = self.row_stride;
+                return Err(Error::invalid(format!(
+                    "outputs overlap: {layout} with row stride {row_stride} and batch stride {stride} \
+                     lie neither one after another nor side by side"
+                )));
+            }
+        }
+        Ok(layout)
+    }
+
+    #[inline]
+    pub(crate) fn t(self) -> Self {
+        Self { transposed: !self.transposed, ..self }
+    }
+
+    /// The rows and columns as they are seen.
+    #[inline]
+    pub(crate) fn shape(self) -> (usize, usize) {
+        if self.transposed { (self.columns, self.rows) } else { (self.rows, self.columns) }
+    }
+
+    #[inline]
+    pub(crate) fn operand(self) -> Operand {
+        Operand {
+            transposed: self.transposed,
+            stride: self.row_stride.max(1),
+            batch_stride: self.batch_stride,
+        }
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (rows, columns) = self.shape();
+        if self.batch != 1 {
+            write!(f, "{} of ", self.batch)?;
+        }
+        write!(f, "{rows}×{columns}{}", if self.transposed { " (transposed)" } else { "" })
+    }
+}
+
+/// A row-major matrix, or a batch of them, that an operation reads.
+///
+/// ```
+/// # use gpu_device_manager::{Config, GpuDeviceManager};
+/// # let gpu = GpuDeviceManager::new(Config::default());
+/// # let stream = gpu.device(0)?.default_stream()?;
+/// // Two rows of two values, each times the same column.
+/// let (rows, column) = (stream.upload(&[1.0, 2.0, 3.0, 4.0])?, stream.upload(&[10.0, 1.0])?);
+/// let mut sums = stream.alloc(2)?;
+/// let (a, c) = (rows.matrix(1, 2)?.batched(2, 2)?, sums.matrix_mut(1, 1)?.batched(2, 1)?);
+/// gpu_device_manager::kernel::sgemm(&stream, 1.0, a, column.matrix(1, 2)?.t(), 0.0, c)?;
+/// assert_eq!(*stream.download(&sums)?.wait()?, [12.0, 34.0]);
+/// # Ok::<(), gpu_device_manager::Error>(())
+/// ```
+#[derive(Clone, Copy)]
+pub struct Matrix<'a, T> {
+    pub(crate) region: Region<'a>,
+    pub(crate) layout: Layout,
+    borrow: PhantomData<&'a DeviceSlice<T>>,
+}
+
+/// A row-major matrix, or a batch of them, that an operation writes.
+pub struct MatrixMut<'a, T> {
+    pub(crate) region: Region<'a>,
+    pub(crate) layout: Layout,
+    borrow: PhantomData<&'a mut DeviceSlice<T>>,
+}
+
+macro_rules! matrix {
+    ($name:ident, $write:literal, $batched:literal) => {
+        impl<'a, T: Pod> $name<'a, T> {
+            #[inline]
+            fn new(
+                slice: &'a DeviceSlice<T>,
+                rows: usize,
+                cols: usize,
+                row_stride: usize,
+            ) -> Result<Self> {
+                let layout = Layout::new(slice.len(), rows, cols, row_stride)?;
+                Ok(Self { region: slice.region(), layout, borrow: PhantomData })
+            }
+
+            /// The transpose, without a copy. It is also how to view column-major data.
+            #[must_use]
+            #[inline]
+            pub fn t(self) -> Self {
+                Self { layout: self.layout.t(), ..self }
+            }
+
+            /// `count` such matrices, each starting `stride` elements after the one before.
+            ///
+            #[doc = $batched]
+            #[track_caller]
+            pub fn batched(self, count: usize, stride: usize) -> Result<Self> {
+                let layout = named("batched", || self.layout.batched(count, stride, $write))?;
+                Ok(Self { layout, ..self })
+            }
+
+            /// The rows and columns.
+            pub fn shape(&self) -> (usize, usize) {
+                self.layout.shape()
+            }
+        }
+
+        impl<T> fmt::Debug for $name<'_, T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{}({})", stringify!($name), self.layout)
+            }
+        }
+    };
+}
+matrix!(Matrix, false, "They may overlap; a stride of 0 repeats one matrix.");
+matrix!(MatrixMut, true, "They must lie one after another, or side by side within the row stride.");
+
+impl<T: Pod> DeviceSlice<T> {
+    /// The first `rows * cols` elements as a row-major matrix.
+    #[inline]
+    #[track_caller]
+    pub fn matrix(&self, rows: usize, cols: usize) -> Result<Matrix<'_, T>> {
+        named("matrix", || Matrix::new(self, rows, cols, cols))
+    }
+
+    /// A row-major matrix whose rows start `row_stride` elements apart, which is at least `cols`.
+    #[inline]
+    #[track_caller]
+    pub fn matrix_strided(
+        &self,
+        rows: usize,
+        cols: usize,
+        row_stride: usize,
+    ) -> Result<Matrix<'_, T>> {
+        named("matrix_strided", || Matrix::new(self, rows, cols, row_stride))
+    }
+
+    /// Like [`matrix`](Self::matrix), and writable.
+    #[inline]
+    #[track_caller]
+    pub fn matrix_mut(&mut self, rows: usize, cols: usize) -> Result<MatrixMut<'_, T>> {
+        named("matrix_mut", || MatrixMut::new(self, rows, cols, cols))
+    }
+
+    /// Like [`matrix_strided`](Self::matrix_strided), and writable. What lies between the rows is
+    /// left alone.
+    #[inline]
+    #[track_caller]
+    pub fn matrix_strided_mut(
+        &mut self,
+        rows: usize,
+        cols: usize,
+        row_stride: usize,
+    ) -> Result<MatrixMut<'_, T>> {
+        named("matrix_strided_mut", || MatrixMut::new(self, rows, cols, row_stride))
+    }
+}

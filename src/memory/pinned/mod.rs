@@ -1,0 +1,5 @@
+//! Pinned host memory.
+
+pub(crate) mod arena;
+pub(crate) mod buffer;
+pub(crate) mod pinner;

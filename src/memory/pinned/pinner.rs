@@ -1,0 +1,52 @@
+//! Pins host memory for one device, and counts it.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::backend::{Address, Pinned};
+use crate::context::OpenDevice;
+use crate::error::Result;
+
+pub(crate) struct Pinner {
+    pub(crate) device: Arc<OpenDevice>,
+    /// The bytes that are pinned, and the most that were.
+    totals: Mutex<(u64, u64)>,
+}
+
+impl Pinner {
+    pub(crate) fn new(device: Arc<OpenDevice>) -> Arc<Self> {
+        Arc::new(Self { device, totals: Mutex::default() })
+    }
+
+    pub(crate) fn totals(&self) -> (u64, u64) {
+        *self.totals.lock()
+    }
+
+    pub(crate) fn pin(self: &Arc<Self>, bytes: usize) -> Result<Slab> {
+        let memory = self.device.driver.alloc_pinned(bytes)?;
+        let (now, peak) = &mut *self.totals.lock();
+        *now += bytes as u64;
+        *peak = (*peak).max(*now);
+        Ok(Slab { memory, bytes, pinner: self.clone() })
+    }
+}
+
+/// Memory that stays pinned until this is dropped.
+pub(crate) struct Slab {
+    memory: Box<dyn Pinned>,
+    pub(crate) bytes: usize,
+    pinner: Arc<Pinner>,
+}
+
+impl Slab {
+    pub(crate) fn address(&self) -> Address {
+        self.memory.address()
+    }
+}
+
+impl Drop for Slab {
+    fn drop(&mut self) {
+        self.pinner.totals.lock().0 -= self.bytes as u64;
+    }
+}
