@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Queue, Touch};
+use super::{RawAccess, RawStream};
 use crate::error::Result;
 
 /// What the ranks of one communicator find each other by. It is as long as NCCL's.
@@ -92,17 +92,17 @@ impl Collective {
 #[derive(Clone, Copy)]
 pub(crate) struct CollectiveCall {
     pub(crate) kind: Collective,
-    pub(crate) input: Touch,
-    pub(crate) output: Touch,
+    pub(crate) input: RawAccess,
+    pub(crate) output: RawAccess,
 }
 
 /// A rank's link to the others. Its calls are issued, and run, one after another.
-pub(crate) trait Link: Send + Sync {
+pub(crate) trait RawCommunicator: Send + Sync {
     /// This may block until the other ranks call too. After a failure the link is of no more use.
     ///
     /// # Safety
-    /// As for [`Queue`]. The ranks in this process make matching calls.
-    unsafe fn issue(&self, queue: &dyn Queue, call: &CollectiveCall) -> Result<()>;
+    /// As for [`RawStream`]. The ranks in this process make matching calls.
+    unsafe fn issue(&self, stream: &dyn RawStream, call: &CollectiveCall) -> Result<()>;
     /// A failure that queued work has met, and waits on.
     fn check(&self) -> Result<()>;
     /// For a lost device: cuts short the queued work, and an `issue` that blocks on another thread.

@@ -1,6 +1,6 @@
 //! A matrix product, as it crosses the seam: checked, not empty, and with a row-major result.
 
-use super::{Address, Touch};
+use super::{Address, RawAccess};
 use crate::config::Precision;
 
 /// The element types that GEMM takes.
@@ -105,7 +105,7 @@ pub(crate) struct GemmCall {
 
 impl GemmCall {
     /// For each operand, the bytes from its first element to its last.
-    pub(crate) fn touches(&self) -> Vec<Touch> {
+    pub(crate) fn accesses(&self) -> Vec<RawAccess> {
         let GemmShape { element, m, n, k, batch, .. } = self.shape;
         let extent = |operand: Operand, rows: usize, columns: usize| {
             let (down, across) = operand.steps();
@@ -113,19 +113,20 @@ impl GemmCall {
                 (batch - 1) * operand.batch_stride + (rows - 1) * down + (columns - 1) * across;
             (last + 1) * element.size()
         };
-        let mut touches = vec![Touch::write(self.c, extent(self.shape.c, m, n))];
+        let mut accesses = vec![RawAccess::write(self.c, extent(self.shape.c, m, n))];
         if k > 0 {
-            touches.push(Touch::read(self.a, extent(self.shape.a, m, k)));
-            touches.push(Touch::read(self.b, extent(self.shape.b, k, n)));
+            accesses.push(RawAccess::read(self.a, extent(self.shape.a, m, k)));
+            accesses.push(RawAccess::read(self.b, extent(self.shape.b, k, n)));
         }
         if let Some(bias) = self.shape.bias {
             let len = if bias == Bias::PerRow { m } else { n };
-            touches.push(Touch::read(self.bias, len * element.size()));
+            accesses.push(RawAccess::read(self.bias, len * element.size()));
         }
         if let Scalars::Device { alpha, beta } = self.scalars {
-            touches
-                .extend([alpha, beta].map(|address| Touch::read(address, element.scalar_size())));
+            accesses.extend(
+                [alpha, beta].map(|address| RawAccess::read(address, element.scalar_size())),
+            );
         }
-        touches
+        accesses
     }
 }

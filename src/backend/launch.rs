@@ -41,13 +41,13 @@ impl Grid {
 
 /// Bytes that a piece of work reads or writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Touch {
+pub(crate) struct RawAccess {
     pub(crate) address: Address,
     pub(crate) bytes: usize,
     pub(crate) write: bool,
 }
 
-impl Touch {
+impl RawAccess {
     /// No bytes, at an address that an empty slice may have.
     pub(crate) const NOTHING: Self = Self { address: ALIGNMENT, bytes: 0, write: false };
 
@@ -69,14 +69,14 @@ pub(crate) struct Arguments {
 
 #[derive(Clone)]
 enum Argument {
-    Buffer(Touch),
+    Buffer(RawAccess),
     Value(Range<usize>),
 }
 
 impl Arguments {
     #[inline]
-    pub(crate) fn push_buffer(&mut self, touch: Touch) {
-        self.list.push(Argument::Buffer(touch));
+    pub(crate) fn push_buffer(&mut self, access: RawAccess) {
+        self.list.push(Argument::Buffer(access));
     }
 
     #[inline]
@@ -93,15 +93,15 @@ impl Arguments {
     #[inline]
     pub(crate) fn bytes(&self) -> impl ExactSizeIterator<Item = &[u8]> {
         self.list.iter().map(|argument| match argument {
-            Argument::Buffer(touch) => bytemuck::bytes_of(&touch.address),
+            Argument::Buffer(access) => bytemuck::bytes_of(&access.address),
             Argument::Value(range) => &self.values[range.clone()],
         })
     }
 
     /// For each argument, what it touches if it is a buffer.
-    pub(crate) fn buffers(&self) -> impl Iterator<Item = Option<Touch>> {
+    pub(crate) fn buffers(&self) -> impl Iterator<Item = Option<RawAccess>> {
         self.list.iter().map(|argument| match argument {
-            Argument::Buffer(touch) => Some(*touch),
+            Argument::Buffer(access) => Some(*access),
             Argument::Value(_) => None,
         })
     }

@@ -25,7 +25,9 @@ use std::time::Duration;
 
 pub(crate) use builtin::Builtin;
 pub use collective::Reduction;
-pub(crate) use collective::{Collective, CollectiveCall, GroupId, Link, Membership, NumberType};
+pub(crate) use collective::{
+    Collective, CollectiveCall, GroupId, Membership, NumberType, RawCommunicator,
+};
 pub(crate) use copy::{Copy2d, Pattern, Route};
 pub use gemm::Activation;
 pub(crate) use gemm::{Bias, ElementType, GemmCall, GemmShape, Operand, Scalars};
@@ -33,7 +35,7 @@ pub(crate) use health::Health;
 pub use host::HostCall;
 pub(crate) use host::POISON;
 pub use launch::Grid;
-pub(crate) use launch::{Arguments, Closure, Function, FunctionLimits, Touch};
+pub(crate) use launch::{Arguments, Closure, Function, FunctionLimits, RawAccess};
 pub use library::Library;
 pub use properties::Properties;
 
@@ -52,7 +54,7 @@ pub(crate) fn start(settings: &Settings) -> Result<Box<dyn Platform>> {
     match settings.backend {
         Backend::Host => Ok(Box::new(host::HostPlatform::new(settings))),
         #[cfg(feature = "cuda")]
-        Backend::Cuda => Ok(Box::new(gpu::CudaPlatform::start()?)),
+        Backend::Cuda => Ok(Box::new(gpu::GpuPlatform::start()?)),
         #[cfg(not(feature = "cuda"))]
         Backend::Cuda => {
             Err(crate::error::Error::unsupported("the cuda backend needs the cargo feature `cuda`"))
@@ -104,13 +106,13 @@ pub(crate) trait Driver: Send + Sync {
     fn enter(&self) -> Result<Box<dyn Any>>;
     /// The last resort when no stream or event can be waited for: waits for the whole device, or on a
     /// lost one for all that it has started. On a GPU this breaks a capture in progress.
-    fn halt(&self);
+    fn synchronize_device(&self);
 
-    fn create_queue(&self, priority: u32) -> Result<Arc<dyn Queue>>;
+    fn create_stream(&self, priority: u32) -> Result<Arc<dyn RawStream>>;
     /// # Safety
     /// `raw` is a stream that outlives the result.
-    unsafe fn borrow_queue(&self, raw: *mut c_void) -> Result<Arc<dyn Queue>>;
-    fn create_signal(&self, timed: bool) -> Result<Box<dyn Signal>>;
+    unsafe fn borrow_raw_stream(&self, raw: *mut c_void) -> Result<Arc<dyn RawStream>>;
+    fn create_event(&self, timed: bool) -> Result<Box<dyn RawEvent>>;
 
     fn memory_info(&self) -> Result<MemoryInfo>;
     /// Returns the memory of completed frees to the system.
@@ -123,13 +125,13 @@ pub(crate) trait Driver: Send + Sync {
     fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>>;
     /// # Safety
     /// `image` is PTX, or a well-formed cubin or fatbin.
-    unsafe fn load_module(&self, image: &[u8]) -> Result<Box<dyn Module>>;
+    unsafe fn load_module(&self, image: &[u8]) -> Result<Box<dyn RawModule>>;
     /// Makes a kernel of a closure, where the host runs the kernels.
     fn load_closure(&self, name: &str, body: Closure) -> Result<Box<dyn Function>>;
 
     fn new_group_id(&self) -> Result<GroupId>;
     /// Waits for all ranks of the group. `None` if the time limit comes first.
-    fn join(&self, member: &Membership) -> Result<Option<Box<dyn Link>>>;
+    fn join(&self, member: &Membership) -> Result<Option<Box<dyn RawCommunicator>>>;
 }
 
 /// A stream. Dropping it lets queued work finish.
@@ -137,11 +139,11 @@ pub(crate) trait Driver: Send + Sync {
 /// # Safety
 /// The unsafe methods need every address that they are given to be allocated, in bounds and free of
 /// conflicting access from the time the work may start until it ends.
-pub(crate) trait Queue: Any + Send + Sync {
+pub(crate) trait RawStream: Any + Send + Sync {
     fn raw(&self) -> *mut c_void;
-    fn record(&self, signal: &dyn Signal) -> Result<()>;
-    /// Later work waits for what `signal` was last recorded behind, as of this call.
-    fn wait(&self, signal: &dyn Signal) -> Result<()>;
+    fn record(&self, event: &dyn RawEvent) -> Result<()>;
+    /// Later work waits for what `event` was last recorded behind, as of this call.
+    fn wait(&self, event: &dyn RawEvent) -> Result<()>;
     fn is_idle(&self) -> Result<bool>;
     fn synchronize(&self) -> Result<()>;
 
@@ -157,15 +159,15 @@ pub(crate) trait Queue: Any + Send + Sync {
 
     /// Work on this queue, and on those that wait for it, is recorded instead of run.
     fn begin_capture(&self) -> Result<()>;
-    fn end_capture(&self) -> Result<Box<dyn Executable>>;
+    fn end_capture(&self) -> Result<Box<dyn RawGraph>>;
 }
 
 /// An event.
-pub(crate) trait Signal: Any + Send + Sync {
+pub(crate) trait RawEvent: Any + Send + Sync {
     fn is_done(&self) -> Result<bool>;
     fn synchronize(&self) -> Result<()>;
     /// Both are timed and done. Zero if `start` came later.
-    fn elapsed_since(&self, start: &dyn Signal) -> Result<Duration>;
+    fn elapsed_since(&self, start: &dyn RawEvent) -> Result<Duration>;
 }
 
 /// Initialised host memory that every device can copy to and from without the host's help.
@@ -174,24 +176,30 @@ pub(crate) trait Pinned: Send + Sync {
 }
 
 /// A captured graph. Dropping it lets replays finish.
-pub(crate) trait Executable: Send + Sync {
+pub(crate) trait RawGraph: Send + Sync {
     /// # Safety
-    /// As for [`Queue`], for everything that was captured.
-    unsafe fn replay(&self, queue: &dyn Queue) -> Result<()>;
+    /// As for [`RawStream`], for everything that was captured.
+    unsafe fn replay(&self, stream: &dyn RawStream) -> Result<()>;
 }
 
 /// Loaded kernels. It must outlive their launches.
-pub(crate) trait Module: Send + Sync {
+pub(crate) trait RawModule: Send + Sync {
     fn function(&self, name: &str) -> Result<Box<dyn Function>>;
 }
 
 /// A library's handle.
 pub(crate) trait Handle: Send {
     /// Binds the handle to `queue` and `workspace`, resets its modes, and gives it out.
-    fn lend(&mut self, queue: &dyn Queue, workspace: Option<Touch>) -> Result<*mut c_void>;
+    fn lend(&mut self, stream: &dyn RawStream, workspace: Option<RawAccess>)
+    -> Result<*mut c_void>;
     /// # Safety
-    /// As for [`Queue`]. The handle is one of [`Library::Cublas`].
-    unsafe fn gemm(&mut self, queue: &dyn Queue, call: &GemmCall, workspace: Touch) -> Result<()>;
+    /// As for [`RawStream`]. The handle is one of [`Library::Cublas`].
+    unsafe fn gemm(
+        &mut self,
+        stream: &dyn RawStream,
+        call: &GemmCall,
+        workspace: RawAccess,
+    ) -> Result<()>;
 }
 
 /// Gives a backend its own type back. Objects of two managers never meet: that is checked above.

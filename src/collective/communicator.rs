@@ -8,9 +8,9 @@ use arrayvec::ArrayVec;
 use bytesize::ByteSize;
 
 use super::CommunicatorId;
-use super::roll::Seat;
+use super::local_ranks::LocalRank;
 use super::watchdog::{Watchdog, Watched};
-use crate::backend::{Collective, CollectiveCall, Membership, Touch};
+use crate::backend::{Collective, CollectiveCall, Membership, RawAccess};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Region;
 use crate::order::{Access, History, Operation, Resource};
@@ -33,15 +33,15 @@ pub struct Communicator(Disposed<Rank>);
 
 struct Rank {
     watched: Arc<Watched>,
-    seat: Seat,
-    turns: Arc<Turns>,
+    local: LocalRank,
+    call_order: Arc<CallOrder>,
     watchdog: Option<Watchdog>,
 }
 
 /// Each operation writes it, which keeps them in order across threads and streams.
-struct Turns(History);
+struct CallOrder(History);
 
-impl Resource for Turns {
+impl Resource for CallOrder {
     fn history(&self) -> &History {
         &self.0
     }
@@ -49,12 +49,12 @@ impl Resource for Turns {
 
 impl Drop for Rank {
     fn drop(&mut self) {
-        self.turns.0.settle();
+        self.call_order.0.drain();
         self.watchdog = None;
         self.watched.link.close();
         log::debug!(
             "device {}: rank {} has left",
-            self.watched.device.id(),
+            self.watched.context.id(),
             self.watched.member.rank
         );
     }
@@ -68,29 +68,30 @@ impl Communicator {
     #[track_caller]
     pub fn new(device: &Device, rank: u32, size: u32, id: &CommunicatorId) -> Result<Self> {
         api("Communicator::new", || {
-            let open = &device.core().open;
-            open.health.check()?;
+            let context = &device.core().context;
+            context.health.check()?;
             if size > i32::MAX as u32 {
                 return Err(Error::overflow(format!("{size} ranks; the most is 2³¹ − 1")));
             }
             check_rank(rank, size)?;
-            let limit = open.settings.collective_timeout;
+            let limit = context.settings.collective_timeout;
             let member = Membership { id: id.0, rank, size, limit };
-            log::debug!("device {}: rank {rank} of {size} waits for the others", open.id());
+            log::debug!("device {}: rank {rank} of {size} waits for the others", context.id());
             let join = || {
-                open.driver
+                context
+                    .driver
                     .join(&member)?
                     .ok_or_else(|| ErrorKind::CollectiveTimeout { limit }.into())
             };
-            let (seat, link) = Seat::take(open, &member, join)?;
+            let (local, link) = LocalRank::take(context, &member, join)?;
             let mut joined = Rank {
-                watched: Arc::new(Watched::new(open.clone(), member, link)),
-                seat,
-                turns: Arc::new(Turns(History::new(open.clone(), None))),
+                watched: Arc::new(Watched::new(context.clone(), member, link)),
+                local,
+                call_order: Arc::new(CallOrder(History::new(context.clone(), None))),
                 watchdog: None,
             };
             joined.watchdog = Some(Watchdog::start(&joined.watched)?);
-            log::info!("device {}: joined as rank {rank} of {size}", open.id());
+            log::info!("device {}: joined as rank {rank} of {size}", context.id());
             Ok(Self(Disposed::new(joined)))
         })
     }
@@ -114,30 +115,31 @@ impl Communicator {
         input: Option<Region<'_>>,
         output: Option<Region<'_>>,
     ) -> Result<()> {
-        let (Rank { watched, seat, turns, .. }, timeline) = (&*self.0, stream.timeline());
+        let (Rank { watched, local, call_order, .. }, timeline) = (&*self.0, stream.timeline());
         timeline.refuse_capture(
             "it cannot hold a collective, whose replays would have no time limit",
         )?;
-        let touch = |region: Option<Region<'_>>, write| {
-            region.map_or(Touch::NOTHING, |region| region.touch(write))
+        let access = |region: Option<Region<'_>>, write| {
+            region.map_or(RawAccess::NOTHING, |region| region.raw_access(write))
         };
-        let call = CollectiveCall { kind, input: touch(input, false), output: touch(output, true) };
+        let call =
+            CollectiveCall { kind, input: access(input, false), output: access(output, true) };
         // Each history once, or the operation could not take the short way.
         let is_written = |input: &Region<'_>| {
             output.is_some_and(|output| Arc::ptr_eq(output.block, input.block))
         };
-        let mut accesses = ArrayVec::<_, 3>::from_iter([Access::new(turns, true)]);
+        let mut accesses = ArrayVec::<_, 3>::from_iter([Access::new(call_order, true)]);
         accesses.extend(input.filter(|input| !is_written(input)).map(|input| input.access(false)));
         accesses.extend(output.map(|output| output.access(true)));
         let size = ByteSize(call.input.bytes.max(call.output.bytes) as u64);
         let name = format_args!("{} of {size}", kind.name());
         let count = Cell::new(0);
         let done =
-            timeline.submit(Operation::named(&name).among_ranks(&count), &mut accesses, |queue| {
-                seat.announce(&call)?;
+            timeline.submit(Operation::named(&name).among_ranks(&count), &mut accesses, |raw| {
+                local.announce(&call)?;
                 watched.watch(kind.name(), timeline.point(count.get()));
                 // SAFETY: both sides are declared, and the call matches those of this process's ranks.
-                unsafe { watched.link.issue(queue, &call) }
+                unsafe { watched.link.issue(raw, &call) }
                     .map_err(|error| watched.fail(kind.name(), &error))
             });
         done.map(drop)
@@ -153,6 +155,6 @@ pub(super) fn check_rank(rank: u32, size: u32) -> Result<()> {
 
 impl fmt::Debug for Communicator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rank {} of {} on {}", self.rank(), self.size(), self.0.watched.device)
+        write!(f, "rank {} of {} on {}", self.rank(), self.size(), self.0.watched.context)
     }
 }

@@ -17,8 +17,8 @@ impl CommunicatorId {
     #[track_caller]
     pub fn new(device: &Device) -> Result<Self> {
         api("CommunicatorId::new", || {
-            let open = &device.core().open;
-            open.health.check().and_then(|()| open.driver.new_group_id()).map(Self)
+            let context = &device.core().context;
+            context.health.check().and_then(|()| context.driver.new_group_id()).map(Self)
         })
     }
 

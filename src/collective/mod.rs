@@ -27,8 +27,8 @@
 
 mod communicator;
 mod id;
+mod local_ranks;
 mod operations;
-mod roll;
 mod watchdog;
 
 pub use communicator::Communicator;

@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::backend::{Link, Membership};
-use crate::context::OpenDevice;
+use crate::backend::{Membership, RawCommunicator};
+use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::order::{Point, count_done};
 use crate::process::{self, life};
@@ -30,9 +30,9 @@ enum Place {
 
 /// A rank's link, with what it is waiting for.
 pub(super) struct Watched {
-    pub(super) device: Arc<OpenDevice>,
+    pub(super) context: Arc<Context>,
     pub(super) member: Membership,
-    pub(super) link: Box<dyn Link>,
+    pub(super) link: Box<dyn RawCommunicator>,
     state: Mutex<State>,
 }
 
@@ -83,8 +83,12 @@ fn every(
 }
 
 impl Watched {
-    pub(super) fn new(device: Arc<OpenDevice>, member: Membership, link: Box<dyn Link>) -> Self {
-        Self { device, member, link, state: Mutex::default() }
+    pub(super) fn new(
+        context: Arc<Context>,
+        member: Membership,
+        link: Box<dyn RawCommunicator>,
+    ) -> Self {
+        Self { context, member, link, state: Mutex::default() }
     }
 
     /// Times the operation that ends at `end`, whose call may yet block. Give them in their order.
@@ -99,7 +103,7 @@ impl Watched {
     #[cold]
     pub(super) fn fail(&self, name: &str, cause: &Error) -> Error {
         let Membership { rank, size, .. } = self.member;
-        self.device.health.lose(format!("{name} failed on rank {rank} of {size}: {cause}"))
+        self.context.health.lose(format!("{name} failed on rank {rank} of {size}: {cause}"))
     }
 
     fn set(&self, place: Place, awaited: Option<Awaited>) {
@@ -146,7 +150,7 @@ impl Watched {
                 _ => *seen = awaited.map(|awaited| (awaited, Instant::now())),
             }
         }
-        if self.device.health.is_lost() {
+        if self.context.health.is_lost() {
             self.link.abort();
         }
     }

@@ -6,14 +6,14 @@ use std::sync::atomic::{self, AtomicUsize};
 
 use parking_lot::Mutex;
 
-use crate::backend::{Driver, Signal};
+use crate::backend::{Driver, RawEvent};
 use crate::error::Result;
 
 const MAX_IDLE: usize = 256;
 
 /// An event that nobody records again while another holds it. Waits that were queued on it are not
 /// affected by a later record.
-pub(crate) type SharedEvent = Arc<dyn Signal>;
+pub(crate) type SharedEvent = Arc<dyn RawEvent>;
 
 #[derive(Default)]
 pub(crate) struct EventPool {
@@ -32,7 +32,7 @@ impl EventPool {
             return Ok(idle.swap_remove(index));
         }
         drop(idle);
-        let event = driver.create_signal(false)?;
+        let event = driver.create_event(false)?;
         self.count.fetch_add(1, Relaxed);
         Ok(event.into())
     }

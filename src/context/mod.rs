@@ -1,10 +1,10 @@
 //! One opening of a device. Everything made on it holds it, so it outlives them all.
 
+pub(crate) mod copied;
 pub(crate) mod event;
 pub(crate) mod point;
 pub(crate) mod registry;
 pub(crate) mod timeline;
-pub(crate) mod traffic;
 pub(crate) mod watch;
 
 use std::fmt;
@@ -18,7 +18,7 @@ use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
 use crate::trace::{Recorder, TraceFile};
 
-pub(crate) struct OpenDevice {
+pub(crate) struct Context {
     pub(crate) manager: u64,
     pub(crate) properties: Properties,
     pub(crate) settings: Settings,
@@ -28,7 +28,7 @@ pub(crate) struct OpenDevice {
     recorder: Mutex<Option<Arc<Recorder>>>,
 }
 
-impl OpenDevice {
+impl Context {
     pub(crate) fn open(
         manager: u64,
         platform: &dyn Platform,
@@ -81,7 +81,7 @@ impl OpenDevice {
     /// Checks that work on this device may use an object of `owner`. One that is `shared` may come
     /// from any device of the same manager.
     #[inline]
-    pub(crate) fn admit(&self, owner: &OpenDevice, shared: bool) -> Result<()> {
+    pub(crate) fn check_owner(&self, owner: &Context, shared: bool) -> Result<()> {
         if std::ptr::eq(self, owner) {
             return Ok(());
         }
@@ -99,11 +99,11 @@ impl OpenDevice {
     #[cold]
     pub(crate) fn abandon(&self, step: &str, error: &Error) {
         self.health.lose(format!("could not {step}: {error}"));
-        self.driver.halt();
+        self.driver.synchronize_device();
     }
 }
 
-impl fmt::Display for OpenDevice {
+impl fmt::Display for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "device {} of manager {}", self.id(), self.manager)
     }

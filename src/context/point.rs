@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::timeline::{Mark, Timeline};
+use super::timeline::{RecordedEvent, Timeline};
 use crate::error::Result;
 
 /// The moment at which a stream has finished its first `count` operations.
@@ -37,31 +37,32 @@ impl Point {
 
     /// Returns once the work before the point touches no memory any more, whatever it takes. On a lost
     /// device the point has not passed even then, as that work may have been cut short.
-    pub(crate) fn settle(&self) {
-        let wait =
-            |mark: Mark| mark.event.synchronize().map(|()| _ = self.timeline.advance(mark.count));
+    pub(crate) fn drain(&self) {
+        let wait = |mark: RecordedEvent| {
+            mark.event.synchronize().map(|()| _ = self.timeline.advance(mark.count))
+        };
         if let Err(error) =
             self.timeline.mark(self.count).and_then(|mark| mark.map_or(Ok(()), wait))
         {
-            self.timeline.device.abandon("wait for work on memory that is being let go", &error);
+            self.timeline.context.abandon("wait for work on memory that is being let go", &error);
         }
     }
 
     pub(crate) fn is_lost(&self) -> bool {
-        self.timeline.device.health.is_lost()
+        self.timeline.context.health.is_lost()
     }
 
     /// Records an event now, so that waiting for the point will not wait for later work.
-    pub(crate) fn pin_down(&self) -> Result<()> {
+    pub(crate) fn request_event(&self) -> Result<()> {
         self.timeline.mark(self.count).map(drop)
     }
 
-    fn reach(&self, has_passed: impl FnOnce(&Mark) -> Result<bool>) -> Result<bool> {
+    fn reach(&self, has_passed: impl FnOnce(&RecordedEvent) -> Result<bool>) -> Result<bool> {
         self.timeline.refuse_host_wait()?;
         if self.has_passed() {
             return Ok(true);
         }
-        self.timeline.device.health.check_not_lost()?;
+        self.timeline.context.health.check_not_lost()?;
         let Some(mark) = self.timeline.mark(self.count)? else { return Ok(true) };
         let done = has_passed(&mark)?;
         if done {

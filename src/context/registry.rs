@@ -6,18 +6,18 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
+use super::copied::CopiedBytes;
 use super::point::Point;
 use super::timeline::{Commons, Role, Timeline};
-use super::traffic::Traffic;
-use crate::backend::Queue;
-use crate::context::OpenDevice;
+use crate::backend::RawStream;
+use crate::context::Context;
 use crate::error::Result;
 
-pub(crate) struct Timelines {
-    device: Arc<OpenDevice>,
+pub(crate) struct Registry {
+    context: Arc<Context>,
     commons: Arc<Commons>,
     /// Frees memory that several streams have used. It stays open after a release.
-    pub(crate) janitor: Arc<Timeline>,
+    pub(crate) free_stream: Arc<Timeline>,
     state: Mutex<State>,
 }
 
@@ -30,28 +30,28 @@ struct State {
     idle: Vec<Arc<Timeline>>,
 }
 
-impl Timelines {
-    pub(crate) fn new(device: Arc<OpenDevice>) -> Result<Self> {
+impl Registry {
+    pub(crate) fn new(context: Arc<Context>) -> Result<Self> {
         let commons = Arc::<Commons>::default();
-        let queue = device.driver.create_queue(0)?;
-        let janitor = Timeline::new(device.clone(), commons.clone(), queue, Role::Private);
-        Ok(Self { device, commons, janitor, state: Mutex::default() })
+        let raw = context.driver.create_stream(0)?;
+        let free_stream = Timeline::new(context.clone(), commons.clone(), raw, Role::Private);
+        Ok(Self { context, commons, free_stream, state: Mutex::default() })
     }
 
     pub(crate) fn create(&self, priority: u32, role: Role) -> Result<Arc<Timeline>> {
-        self.device.health.check()?;
-        self.adopt(self.device.driver.create_queue(priority)?, role)
+        self.context.health.check()?;
+        self.adopt(self.context.driver.create_stream(priority)?, role)
     }
 
-    pub(crate) fn adopt(&self, queue: Arc<dyn Queue>, role: Role) -> Result<Arc<Timeline>> {
-        let raw = queue.raw();
-        let timeline = Timeline::new(self.device.clone(), self.commons.clone(), queue, role);
+    pub(crate) fn adopt(&self, raw: Arc<dyn RawStream>, role: Role) -> Result<Arc<Timeline>> {
+        let handle = raw.raw();
+        let timeline = Timeline::new(self.context.clone(), self.commons.clone(), raw, role);
         let mut state = self.state.lock();
         // Checked under the lock, so that a release either sees this stream or is seen here.
-        self.device.health.check()?;
+        self.context.health.check()?;
         state.open.insert(timeline.id, timeline.clone());
         drop(state);
-        log::debug!("device {}: opened {timeline} ({raw:p})", self.device.id());
+        log::debug!("device {}: opened {timeline} ({handle:p})", self.context.id());
         Ok(timeline)
     }
 
@@ -66,7 +66,7 @@ impl Timelines {
         // Looks at two for each one added, so the list stays as short as the work allows.
         let oldest: Vec<Point> = state.closing.iter().take(2).cloned().collect();
         drop(state);
-        log::debug!("device {}: closed {timeline}", self.device.id());
+        log::debug!("device {}: closed {timeline}", self.context.id());
         oldest.iter().for_each(|point| _ = point.is_done());
         let mut state = self.state.lock();
         for _ in 0..oldest.len() {
@@ -99,9 +99,9 @@ impl Timelines {
     /// Waits for every stream in turn. The driver's wait for a whole device would break captures.
     pub(crate) fn synchronize(&self) -> Result<()> {
         let (open, closing) = self.snapshot();
-        for timeline in open.iter().chain([&self.janitor]) {
+        for timeline in open.iter().chain([&self.free_stream]) {
             // A stream that was closed in the meantime has its final event.
-            timeline.synchronize().or_else(|error| match timeline.queue() {
+            timeline.synchronize().or_else(|error| match timeline.raw() {
                 Ok(_) => Err(error),
                 Err(_) => timeline.end().wait(),
             })?;
@@ -110,15 +110,15 @@ impl Timelines {
     }
 
     /// Like [`synchronize`](Self::synchronize), but after a failure too no work runs any more.
-    pub(crate) fn settle(&self) -> Result<()> {
-        self.synchronize().inspect_err(|_| self.all().for_each(|timeline| timeline.end().settle()))
+    pub(crate) fn drain(&self) -> Result<()> {
+        self.synchronize().inspect_err(|_| self.all().for_each(|timeline| timeline.end().drain()))
     }
 
     /// This works on a lost device too, whose next opening needs the memory.
     pub(crate) fn wait_for_frees(&self) -> Result<()> {
         let wait = |timeline: Arc<Timeline>| {
             let point = timeline.point(timeline.last_free.load(Relaxed));
-            point.wait().inspect_err(|_| point.settle())
+            point.wait().inspect_err(|_| point.drain())
         };
         self.all().map(wait).fold(Ok(()), Result::and)
     }
@@ -127,7 +127,7 @@ impl Timelines {
         let (open, closing) = self.snapshot();
         open.into_iter()
             .chain(closing.into_iter().map(|end| end.timeline))
-            .chain([self.janitor.clone()])
+            .chain([self.free_stream.clone()])
     }
 
     /// Call once the device is marked as released.
@@ -145,8 +145,8 @@ impl Timelines {
         self.commons.events.count()
     }
 
-    pub(crate) fn traffic(&self) -> &Traffic {
-        &self.commons.traffic
+    pub(crate) fn copied(&self) -> &CopiedBytes {
+        &self.commons.copied
     }
 
     pub(crate) fn wait_count(&self) -> u64 {

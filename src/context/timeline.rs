@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::copied::CopiedBytes;
 use super::event::{EventPool, SharedEvent};
 use super::point::Point;
-use super::traffic::Traffic;
-use crate::backend::{Queue, Route};
-use crate::context::OpenDevice;
+use crate::backend::{RawStream, Route};
+use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::order::capture::Capture;
 use crate::trace::Label;
@@ -39,7 +39,7 @@ pub(crate) enum Role {
 pub(crate) struct Commons {
     pub(crate) events: EventPool,
     pub(crate) waits: AtomicU64,
-    pub(crate) traffic: Traffic,
+    pub(crate) copied: CopiedBytes,
     /// See Note [Waiting for ranks].
     pub(crate) meets_ranks: AtomicBool,
 }
@@ -49,21 +49,21 @@ pub(crate) struct Commons {
 pub(crate) struct Timeline {
     /// Ours, as the driver reuses its handles.
     pub(crate) id: u64,
-    pub(crate) device: Arc<OpenDevice>,
+    pub(crate) context: Arc<Context>,
     pub(crate) role: Role,
     pub(crate) label: Label,
     /// The last operation that freed memory.
     pub(crate) last_free: AtomicU64,
     pub(crate) commons: Arc<Commons>,
     pub(crate) issue: Mutex<Issue>,
-    marks: Mutex<VecDeque<Mark>>,
+    marks: Mutex<VecDeque<RecordedEvent>>,
     completed: AtomicU64,
     pub(crate) track: Track,
 }
 
 pub(crate) struct Issue {
     /// `None` once the stream is closed.
-    pub(crate) queue: Option<Arc<dyn Queue>>,
+    pub(crate) raw: Option<Arc<dyn RawStream>>,
     pub(crate) issued: u64,
     /// The count at the last event.
     pub(crate) recorded: u64,
@@ -76,8 +76,8 @@ pub(crate) struct Issue {
 impl Issue {
     /// For an operation that has been counted under this lock.
     #[inline]
-    pub(crate) fn open_queue(&self) -> &dyn Queue {
-        self.queue.as_deref().expect("a closed stream counts no operation")
+    pub(crate) fn open_stream(&self) -> &dyn RawStream {
+        self.raw.as_deref().expect("a closed stream counts no operation")
     }
 
     pub(crate) fn has_awaited(&self, point: &Point) -> bool {
@@ -94,28 +94,28 @@ impl Issue {
 
 /// An event recorded behind the first `count` operations.
 #[derive(Clone)]
-pub(crate) struct Mark {
+pub(crate) struct RecordedEvent {
     pub(crate) count: u64,
     pub(crate) event: SharedEvent,
 }
 
 impl Timeline {
     pub(crate) fn new(
-        device: Arc<OpenDevice>,
+        context: Arc<Context>,
         commons: Arc<Commons>,
-        queue: Arc<dyn Queue>,
+        raw: Arc<dyn RawStream>,
         role: Role,
     ) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         Arc::new(Self {
             id: NEXT.fetch_add(1, Relaxed),
-            device,
+            context,
             role,
             label: Label::default(),
             last_free: AtomicU64::new(0),
             commons,
             issue: Mutex::new(Issue {
-                queue: Some(queue),
+                raw: Some(raw),
                 issued: 0,
                 recorded: 0,
                 owes_event: false,
@@ -138,7 +138,7 @@ impl Timeline {
     /// Counts a copy that was queued, or keeps one that was captured for each replay to count.
     #[inline]
     pub(crate) fn count_copy(&self, route: Route, bytes: u64) {
-        self.capture().map_or(&self.commons.traffic, |capture| &capture.traffic).add(route, bytes);
+        self.capture().map_or(&self.commons.copied, |capture| &capture.copied).add(route, bytes);
     }
 
     /// Fails with `reason` on a capturing stream.
@@ -167,25 +167,25 @@ impl Timeline {
 
     #[cold]
     pub(crate) fn closed_error(&self) -> Error {
-        self.device.health.check().err().unwrap_or_else(|| Error::capture("it has ended"))
+        self.context.health.check().err().unwrap_or_else(|| Error::capture("it has ended"))
     }
 
     /// The stream, and how many operations it has had.
     #[inline]
-    pub(crate) fn queue(&self) -> Result<(Arc<dyn Queue>, u64)> {
-        self.share_queue(&self.issue.lock())
+    pub(crate) fn raw(&self) -> Result<(Arc<dyn RawStream>, u64)> {
+        self.share_stream(&self.issue.lock())
     }
 
     #[inline]
-    fn share_queue(&self, issue: &Issue) -> Result<(Arc<dyn Queue>, u64)> {
-        Ok((issue.queue.clone().ok_or_else(|| self.closed_error())?, issue.issued))
+    fn share_stream(&self, issue: &Issue) -> Result<(Arc<dyn RawStream>, u64)> {
+        Ok((issue.raw.clone().ok_or_else(|| self.closed_error())?, issue.issued))
     }
 
     /// Waits for all work on the stream, also that which others queued through its raw handle.
     pub(crate) fn synchronize(&self) -> Result<()> {
         self.refuse_host_wait()?;
-        let (queue, issued) = self.queue()?;
-        queue.synchronize()?;
+        let (raw, issued) = self.raw()?;
+        raw.synchronize()?;
         self.advance(issued)
     }
 
@@ -195,9 +195,9 @@ impl Timeline {
         let Some(issue) = self.issue.try_lock_for(Duration::from_millis(10)) else {
             return Ok(false);
         };
-        let (queue, issued) = self.share_queue(&issue)?;
+        let (raw, issued) = self.share_stream(&issue)?;
         drop(issue);
-        let is_idle = queue.is_idle()?;
+        let is_idle = raw.is_idle()?;
         if is_idle {
             self.advance(issued)?;
         }
@@ -207,7 +207,7 @@ impl Timeline {
     /// Notes that the device has passed `count`. A lost one may have cut that work short.
     #[inline]
     pub(crate) fn advance(&self, count: u64) -> Result<()> {
-        self.device.health.check_not_lost()?;
+        self.context.health.check_not_lost()?;
         self.write_spans(count);
         let mut marks = self.marks.lock();
         self.completed.fetch_max(count, Release);
@@ -228,10 +228,10 @@ impl Timeline {
     /// Records an event behind everything issued.
     #[cold]
     pub(crate) fn record(&self, issue: &mut Issue) -> Result<()> {
-        let queue = issue.queue.as_ref().ok_or_else(|| self.closed_error())?;
+        let raw = issue.raw.as_ref().ok_or_else(|| self.closed_error())?;
         let events = &self.commons.events;
-        let event = events.take(&*self.device.driver)?;
-        if let Err(error) = queue.record(&*event) {
+        let event = events.take(&*self.context.driver)?;
+        if let Err(error) = raw.record(&*event) {
             events.give_back([event]);
             return Err(error);
         }
@@ -240,7 +240,7 @@ impl Timeline {
         if marks.len() >= MAX_MARKS && !self.commons.meets_ranks.load(Relaxed) {
             events.give_back(marks.pop_front().map(|mark| mark.event));
         }
-        marks.push_back(Mark { count: issue.issued, event });
+        marks.push_back(RecordedEvent { count: issue.issued, event });
         let is_due = marks.len().is_multiple_of(SWEEP_MARKS) && self.capture().is_none();
         let older = is_due.then(|| marks[marks.len() / 2].clone());
         drop(marks);
@@ -252,7 +252,7 @@ impl Timeline {
     }
 
     /// The first event at or behind `count`, recorded now if need be. `None` if `count` has passed.
-    pub(crate) fn mark(&self, count: u64) -> Result<Option<Mark>> {
+    pub(crate) fn mark(&self, count: u64) -> Result<Option<RecordedEvent>> {
         let existing = || {
             let marks = self.marks.lock();
             let found = marks.get(marks.partition_point(|mark| mark.count < count)).cloned();
@@ -272,16 +272,16 @@ impl Timeline {
     /// Takes no more work and gives the stream back, leaving a final event.
     pub(crate) fn close(&self) {
         let mut issue = self.issue.lock();
-        if issue.queue.is_some() && self.capture().is_none() {
+        if issue.raw.is_some() && self.capture().is_none() {
             // One more operation stands for what was queued through the raw handle.
             issue.issued += 1;
             if let Err(error) = self.record(&mut issue) {
-                self.device.abandon("close a stream", &error);
+                self.context.abandon("close a stream", &error);
             }
         }
-        let queue = issue.queue.take();
+        let raw = issue.raw.take();
         drop(issue);
-        drop(queue);
+        drop(raw);
     }
 }
 

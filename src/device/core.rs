@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use parking_lot::Mutex;
 
 use crate::backend::{Builtin, Library, Properties};
-use crate::context::OpenDevice;
+use crate::context::Context;
 use crate::error::{ErrorKind, Result};
 use crate::handles::Handles;
 use crate::memory::Memory;
@@ -14,7 +14,7 @@ use crate::process::entry;
 use crate::stream::Stream;
 
 pub(crate) struct DeviceCore {
-    pub(crate) open: Arc<OpenDevice>,
+    pub(crate) context: Arc<Context>,
     pub(crate) memory: Arc<Memory>,
     pub(crate) handles: Arc<Handles>,
     /// Set on first use: `None` if this device cannot have them.
@@ -25,12 +25,12 @@ pub(crate) struct DeviceCore {
 
 impl DeviceCore {
     /// Gives the device its default stream and cuBLAS handle. A failure leaves nothing behind.
-    pub(crate) fn start(open: Arc<OpenDevice>) -> Result<Arc<Self>> {
-        let memory = Memory::new(open.clone())?;
+    pub(crate) fn start(context: Arc<Context>) -> Result<Arc<Self>> {
+        let memory = Memory::new(context.clone())?;
         let handles = Arc::new(Handles::new(memory.clone()));
         handles.prime(Library::Cublas)?;
         let core = Arc::new(Self {
-            open,
+            context,
             memory,
             handles,
             split_kernels: OnceLock::new(),
@@ -39,12 +39,9 @@ impl DeviceCore {
         let stream = Stream::create(&core, 0)?;
         stream.set_label("default");
         *core.default_stream.lock() = Some(stream);
-        let OpenDevice {
-            properties: Properties { id, name, total_memory, .. },
-            settings,
-            driver,
-            ..
-        } = &*core.open;
+        let Context {
+            properties: Properties { id, name, total_memory, .. }, settings, driver, ..
+        } = &*core.context;
         let (memory, versions) = (ByteSize(*total_memory), &driver.capabilities().versions);
         log::info!(
             "opened device {id}: {name}, {memory}; {} backend, {versions}",
@@ -54,28 +51,28 @@ impl DeviceCore {
     }
 
     pub(crate) fn default_stream(&self) -> Result<Stream> {
-        self.open.health.check()?;
+        self.context.health.check()?;
         self.default_stream
             .lock()
             .clone()
-            .ok_or_else(|| ErrorKind::Released { device: self.open.id() }.into())
+            .ok_or_else(|| ErrorKind::Released { device: self.context.id() }.into())
     }
 
     /// Closes the streams, waits for their work, and frees all that users do not hold. The device is
     /// released even if this fails.
     pub(crate) fn release(&self) -> Result<()> {
-        let Self { open, memory, handles, default_stream, .. } = self;
-        open.health.release();
+        let Self { context, memory, handles, default_stream, .. } = self;
+        context.health.release();
         memory.caches().iter().for_each(|cache| cache.close());
         memory.timelines.close_all();
         let stream = default_stream.lock().take();
         drop(stream);
-        let result = memory.timelines.settle().and(memory.trim());
-        let result = open.health.check_not_lost().and(result);
+        let result = memory.timelines.drain().and(memory.trim());
+        let result = context.health.check_not_lost().and(result);
         handles.destroy_idle();
         entry::drop_deferred();
-        open.set_recorder(None);
-        let (id, in_use) = (open.id(), memory.usage().0);
+        context.set_recorder(None);
+        let (id, in_use) = (context.id(), memory.usage().0);
         if in_use > 0 {
             log::warn!(
                 "device {id}: {} of buffers are alive at release; largest: {}",
@@ -83,7 +80,7 @@ impl DeviceCore {
                 memory.largest().join(", ")
             );
         }
-        log::info!("released device {id}: {}", open.properties.name);
+        log::info!("released device {id}: {}", context.properties.name);
         result
     }
 }

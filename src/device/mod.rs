@@ -45,17 +45,17 @@ impl Device {
 
     /// The device's id.
     pub fn id(&self) -> u32 {
-        self.0.open.id()
+        self.0.context.id()
     }
 
     /// The backend that the device belongs to.
     pub fn backend(&self) -> Backend {
-        self.0.open.settings.backend
+        self.0.context.settings.backend
     }
 
     /// The device's identity, size and limits.
     pub fn properties(&self) -> &Properties {
-        &self.0.open.properties
+        &self.0.context.properties
     }
 
     /// The stream that the device was opened with. It is an ordinary non-blocking stream.
@@ -84,7 +84,7 @@ impl Device {
 
     /// The most urgent priority of a stream. The host backend takes priorities and ignores them.
     pub fn highest_priority(&self) -> u32 {
-        self.0.open.driver.capabilities().highest_priority
+        self.0.context.driver.capabilities().highest_priority
     }
 
     /// `len` zeroed elements of pinned host memory. They come from the pool while its limit allows,
@@ -100,7 +100,7 @@ impl Device {
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
         api("synchronize", || {
-            self.0.open.health.check().and_then(|()| self.0.memory.timelines.synchronize())
+            self.0.context.health.check().and_then(|()| self.0.memory.timelines.synchronize())
         })
     }
 
@@ -109,12 +109,12 @@ impl Device {
     /// waits for the whole device.
     #[track_caller]
     pub fn trim(&self) -> Result<()> {
-        api("trim", || self.0.open.health.check().and_then(|()| self.0.memory.trim()))
+        api("trim", || self.0.context.health.check().and_then(|()| self.0.memory.trim()))
     }
 }
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.0.open, self.properties().name)
+        write!(f, "{} ({})", self.0.context, self.properties().name)
     }
 }

@@ -119,10 +119,10 @@ impl Device {
     pub fn stats(&self) -> Result<Stats> {
         api("stats", || {
             let core = self.core();
-            core.open.health.check()?;
+            core.context.health.check()?;
             let (memory, timelines) = (&core.memory, &core.memory.timelines);
-            let (info, (in_use, cached)) = (core.open.driver.memory_info()?, memory.usage());
-            let ((peak_in_use, peak_cached), traffic) = (memory.peaks(), timelines.traffic());
+            let (info, (in_use, cached)) = (core.context.driver.memory_info()?, memory.usage());
+            let ((peak_in_use, peak_cached), copied) = (memory.peaks(), timelines.copied());
             let (pinned, peak_pinned) = memory.pinned();
             Ok(Stats {
                 device: self.id(),
@@ -136,9 +136,9 @@ impl Device {
                 peak_pinned,
                 free: info.free,
                 limit: memory.limit,
-                uploaded: traffic.get(Route::Up),
-                downloaded: traffic.get(Route::Down),
-                copied: traffic.get(Route::OnDevices) + traffic.get(Route::OnHost),
+                uploaded: copied.get(Route::Up),
+                downloaded: copied.get(Route::Down),
+                copied: copied.get(Route::OnDevices) + copied.get(Route::OnHost),
                 streams: timelines.stream_count(),
                 events: timelines.event_count(),
                 waits: timelines.wait_count(),

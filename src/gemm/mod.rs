@@ -226,18 +226,18 @@ impl Product<'_> {
         if let Scale::Device(alpha, beta) = self.scale {
             accesses.extend([alpha.access(false), beta.access(false)]);
         }
-        stream.timeline().admit(&accesses)?;
+        stream.timeline().check_operands(&accesses)?;
         if self.layouts[2].is_empty() {
             return Ok(());
         }
-        let mut call = self.call(stream.timeline().device.settings.sgemm_precision)?;
+        let mut call = self.call(stream.timeline().context.settings.sgemm_precision)?;
         if call.shape.precision == Precision::Split {
             split = Split::prepare(stream, &call, place)?;
             if let Some(split) = &split {
                 accesses.push(split.scratch().access(true));
                 let name = format_args!("split {self}");
                 // SAFETY: each layout was checked against its region, and every region is declared.
-                let issue = |queue: &_| unsafe { split.issue(queue, &call) };
+                let issue = |raw: &_| unsafe { split.issue(raw, &call) };
                 return stream
                     .timeline()
                     .submit(Operation::named(&name), &mut accesses, issue)
@@ -250,9 +250,9 @@ impl Product<'_> {
             unreachable!("cuBLAS has a workspace")
         };
         accesses.push(workspace.access(true));
-        let done = stream.timeline().submit(Operation::named(self), &mut accesses, |queue| {
+        let done = stream.timeline().submit(Operation::named(self), &mut accesses, |raw| {
             // SAFETY: each layout was checked against its region, and every region is declared.
-            unsafe { handle.gemm(queue, &call, workspace.touch(true)) }
+            unsafe { handle.gemm(raw, &call, workspace.raw_access(true)) }
         });
         done.map(drop)
     }

@@ -73,7 +73,7 @@ impl Stream {
             let result = record(&self.capturing(origin))?;
             life::check()?;
             let captured = capture.finish()?;
-            let device = self.timeline().device.clone();
+            let device = self.timeline().context.clone();
             device.health.check()?;
             log::debug!(
                 "{}: captured a graph that holds {} buffers",
@@ -94,17 +94,17 @@ impl Graph {
     #[track_caller]
     pub fn replay(&self, stream: &Stream) -> Result<()> {
         api("replay", || {
-            let (timeline, Captured { executable, resources, traffic, .. }) =
+            let (timeline, Captured { graph_exec, resources, copied, .. }) =
                 (stream.timeline(), &self.0.captured);
             timeline.refuse_capture("it cannot hold a replay")?;
             let own = Access::new::<GraphCore>(&self.0, true);
             let held = resources.iter().map(|(resource, write)| Access::erased(resource, *write));
             let mut accesses: Vec<_> = [own].into_iter().chain(held).collect();
-            timeline.submit(Operation::named(&"replay").replay(), &mut accesses, |queue| {
+            timeline.submit(Operation::named(&"replay").replay(), &mut accesses, |raw| {
                 // SAFETY: the graph keeps alive all that it touches, and all of that is declared.
-                unsafe { executable.replay(queue) }
+                unsafe { graph_exec.replay(raw) }
             })?;
-            traffic.iter().for_each(|&(route, bytes)| timeline.count_copy(route, bytes));
+            copied.iter().for_each(|&(route, bytes)| timeline.count_copy(route, bytes));
             Ok(())
         })
     }
@@ -116,7 +116,7 @@ impl fmt::Debug for Graph {
             f,
             "Graph of {} buffers on {}",
             self.0.captured.resources.len(),
-            self.0.history.device
+            self.0.history.context
         )
     }
 }

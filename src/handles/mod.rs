@@ -47,15 +47,15 @@ impl Handles {
 
     #[cold]
     fn create(&self, library: Library) -> Result<Box<dyn Handle>> {
-        let device = &self.memory.device;
+        let context = &self.memory.context;
         // cuDNN's manual asks that a process's first handle be made alone.
         static CREATING: Mutex<()> = Mutex::new(());
         let handle = self.memory.with_recovery(|| {
             let _alone = CREATING.lock();
-            device.driver.create_handle(library)
+            context.driver.create_handle(library)
         })?;
         self.pool(library).lock().made += 1;
-        log::debug!("device {}: made {library} handle {}", device.id(), self.counts(library).made);
+        log::debug!("device {}: made {library} handle {}", context.id(), self.counts(library).made);
         Ok(handle)
     }
 
@@ -99,7 +99,7 @@ impl<H: Borrow<Handles>> Lease<H> {
         (cache, timeline): (&Arc<Cache>, &Timeline),
         place: &'static Location<'static>,
     ) -> Result<Self> {
-        let bytes = timeline.device.driver.capabilities().workspace_bytes;
+        let bytes = timeline.context.driver.capabilities().workspace_bytes;
         let workspace =
             (library == Library::Cublas).then(|| cache.alloc_for(timeline, bytes, place));
         let workspace = workspace.transpose()?;
@@ -125,7 +125,7 @@ impl<H: Borrow<Handles>> Drop for Lease<H> {
     fn drop(&mut self) {
         let handles: &Handles = self.handles.borrow();
         handles.pool(self.library).lock().idle.extend(self.handle.take());
-        if handles.memory.device.health.is_released() {
+        if handles.memory.context.health.is_released() {
             handles.destroy_idle();
         }
     }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
 use crate::memory::{Block, DeviceBuffer, Origin, OwnedBlock, byte_len};
-use crate::order::{Operation, Recording, Role};
+use crate::order::{EventTiming, Operation, Role};
 use crate::process::entry::api;
 use crate::stream::{Device, Stream};
 
@@ -30,10 +30,10 @@ impl Device {
     pub unsafe fn borrow_stream(&self, raw: *mut c_void) -> Result<Stream> {
         api("borrow_stream", || {
             let core = self.core();
-            core.open.health.check()?;
+            core.context.health.check()?;
             // SAFETY: the caller vouches for the stream, which closing the timeline lets go of.
-            let queue = unsafe { core.open.driver.borrow_queue(raw) }?;
-            Ok(Stream::new(core, core.memory.timelines.adopt(queue, Role::User)?, 0))
+            let raw = unsafe { core.context.driver.borrow_raw_stream(raw) }?;
+            Ok(Stream::new(core, core.memory.timelines.adopt(raw, Role::User)?, 0))
         })
     }
 }
@@ -81,7 +81,7 @@ impl Stream {
         let origin = Origin::Owner(Box::new(Mutex::new(owner)));
         let block =
             Block::outside_pool(&self.core().memory, (address, bytes), false, origin, Some(place));
-        let operation = Operation::named(&"foreign memory").recorded(Recording::Now);
+        let operation = Operation::named(&"foreign memory").recorded(EventTiming::Now);
         self.timeline().sequence(operation, &mut [block.region(bytes).access(true)])?;
         Ok(DeviceBuffer::new(OwnedBlock::new(block), len))
     }

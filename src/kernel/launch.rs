@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::module::{Kernel, KernelCore};
-use crate::backend::{Grid, Queue};
+use crate::backend::{Grid, RawStream};
 use crate::error::{Error, Result};
 use crate::memory::DeviceSlice;
 use crate::order::Operation;
@@ -91,27 +91,27 @@ impl<'a> Launch<'a> {
 
     unsafe fn submit(&mut self) -> Result<()> {
         let (timeline, kernel) = (self.stream.timeline(), &**self.kernel);
-        timeline.device.admit(&kernel.device, false)?;
+        timeline.context.check_owner(&kernel.context, false)?;
         if self.excesses().contains(&true) {
             return Err(self.refusal());
         }
         let Operands { arguments, accesses } = &mut self.operands;
         if self.grid.blocks.contains(&0) {
-            return timeline.admit(accesses);
+            return timeline.check_operands(accesses);
         }
         if let Some(capture) = timeline.capture() {
             capture.keep(self.kernel.clone())?;
         }
         // SAFETY: every buffer among the arguments is declared, and the caller vouches for the rest.
         let launch =
-            |queue: &dyn Queue| unsafe { queue.launch(&*kernel.function, &self.grid, arguments) };
+            |raw: &dyn RawStream| unsafe { raw.launch(&*kernel.function, &self.grid, arguments) };
         timeline.submit(Operation::named(kernel), accesses, launch).map(drop)
     }
 
     /// Whether the grid, the block, the block's threads and its shared memory each exceed a limit.
     #[inline]
     fn excesses(&self) -> [bool; 4] {
-        let (device, limits) = (&self.kernel.device.properties, &self.kernel.limits);
+        let (device, limits) = (&self.kernel.context.properties, &self.kernel.limits);
         let Grid { blocks, threads: threads @ [x, y, z], shared_memory } = self.grid;
         let exceeds =
             |[x, y, z]: [u32; 3], most: [u32; 3]| (x > most[0]) | (y > most[1]) | (z > most[2]);
@@ -126,7 +126,7 @@ impl<'a> Launch<'a> {
 
     #[cold]
     fn refusal(&self) -> Error {
-        let (device, limits) = (&self.kernel.device.properties, &self.kernel.limits);
+        let (device, limits) = (&self.kernel.context.properties, &self.kernel.limits);
         let Grid { blocks, threads, shared_memory } = self.grid;
         let problem = match self.excesses() {
             [true, ..] => {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::backend::{self, Function, FunctionLimits, HostCall};
-use crate::context::OpenDevice;
+use crate::context::Context;
 use crate::error::Result;
 use crate::memory::Memory;
 use crate::process::entry::{Disposed, api};
@@ -17,14 +17,14 @@ use crate::trace::Quoted;
 pub struct Module(Disposed<Arc<Loaded>>);
 
 struct Loaded {
-    module: Box<dyn backend::Module>,
+    module: Box<dyn backend::RawModule>,
     memory: Arc<Memory>,
 }
 
 impl Drop for Loaded {
     /// Launches do not note their module, which keeps them cheap, so any stream may still need it.
     fn drop(&mut self) {
-        _ = self.memory.timelines.settle();
+        _ = self.memory.timelines.drain();
     }
 }
 
@@ -47,18 +47,19 @@ impl Module {
     #[track_caller]
     pub unsafe fn compile(device: &Device, source: &str, options: &[&str]) -> Result<Self> {
         api("compile", || {
-            let open = &device.core().open;
-            open.health.check()?;
+            let context = &device.core().context;
+            context.health.check()?;
             // SAFETY: the compiler's output is well-formed.
-            unsafe { Self::new(device, &open.driver.compile(source, options)?) }
+            unsafe { Self::new(device, &context.driver.compile(source, options)?) }
         })
     }
 
     unsafe fn new(device: &Device, image: &[u8]) -> Result<Self> {
         let memory = device.core().memory.clone();
-        memory.device.health.check()?;
+        memory.context.health.check()?;
         // SAFETY: the caller vouches for the image.
-        let module = memory.with_recovery(|| unsafe { memory.device.driver.load_module(image) })?;
+        let module =
+            memory.with_recovery(|| unsafe { memory.context.driver.load_module(image) })?;
         log::debug!("device {}: loaded a module of {} bytes", device.id(), image.len());
         Ok(Self(Disposed::new(Arc::new(Loaded { module, memory }))))
     }
@@ -68,7 +69,7 @@ impl Module {
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         api("kernel", || {
             let Loaded { module, memory } = &**self.0;
-            memory.device.health.check()?;
+            memory.context.health.check()?;
             let function = memory.with_recovery(|| module.function(name))?;
             Ok(Kernel::new(memory, name, function, Some(Arc::clone(&self.0))))
         })
@@ -77,7 +78,7 @@ impl Module {
 
 impl fmt::Debug for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Module on {}", self.0.memory.device)
+        write!(f, "Module on {}", self.0.memory.context)
     }
 }
 
@@ -89,7 +90,7 @@ pub(super) struct KernelCore {
     name: String,
     pub(super) function: Box<dyn Function>,
     pub(super) limits: FunctionLimits,
-    pub(super) device: Arc<OpenDevice>,
+    pub(super) context: Arc<Context>,
     _module: Option<Arc<Loaded>>,
 }
 
@@ -104,7 +105,7 @@ impl Kernel {
             name: name.to_owned(),
             limits: function.limits(),
             function,
-            device: memory.device.clone(),
+            context: memory.context.clone(),
             _module: module,
         };
         Self(Disposed::new(Arc::new(core)))
@@ -121,11 +122,11 @@ impl Kernel {
     ) -> Result<Self> {
         api("from_closure", || {
             let memory = &device.core().memory;
-            memory.device.health.check()?;
+            memory.context.health.check()?;
             Ok(Self::new(
                 memory,
                 name,
-                memory.device.driver.load_closure(name, Box::new(body))?,
+                memory.context.driver.load_closure(name, Box::new(body))?,
                 None,
             ))
         })
@@ -145,6 +146,6 @@ impl fmt::Display for KernelCore {
 
 impl fmt::Debug for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} on {}", *self.0, self.0.device)
+        write!(f, "{} on {}", *self.0, self.0.context)
     }
 }

@@ -17,7 +17,7 @@ pub use self::selection::Selection;
 use self::state::State;
 use crate::backend::{Library, Properties};
 use crate::config::{Backend, Config};
-use crate::context::OpenDevice;
+use crate::context::Context;
 use crate::error::{ErrorKind, Result};
 use crate::memory::DeviceSlice;
 use crate::process::entry::{Disposed, api};
@@ -184,7 +184,7 @@ impl GpuDeviceManager {
     #[track_caller]
     pub fn sync_stream(&self, stream: &Stream) -> Result<()> {
         api("sync_stream", || {
-            self.own(&stream.timeline().device).and_then(|()| stream.timeline().synchronize())
+            self.own(&stream.timeline().context).and_then(|()| stream.timeline().synchronize())
         })
     }
 
@@ -210,7 +210,7 @@ impl GpuDeviceManager {
         src: &[T],
     ) -> Result<()> {
         api("copy_host_mem_to_device", || {
-            self.own(&dst.region().block.history.device)?;
+            self.own(&dst.region().block.history.context)?;
             check_lengths(dst.len(), src.len())?;
             transfer::upload_blocking(dst.region(), bytemuck::cast_slice(src))
         })
@@ -224,7 +224,7 @@ impl GpuDeviceManager {
         src: &DeviceSlice<T>,
     ) -> Result<()> {
         api("copy_device_mem_to_host", || {
-            self.own(&src.region().block.history.device)?;
+            self.own(&src.region().block.history.context)?;
             check_lengths(dst.len(), src.len())?;
             transfer::download_blocking(bytemuck::cast_slice_mut(dst), src.region())
         })
@@ -241,7 +241,7 @@ impl GpuDeviceManager {
     ) -> Result<()> {
         let place = Location::caller();
         api("copy_host_mem_to_device_async", || {
-            self.own(&stream.timeline().device).and_then(|()| stream.send(dst, src, place))
+            self.own(&stream.timeline().context).and_then(|()| stream.send(dst, src, place))
         })
     }
 
@@ -254,11 +254,11 @@ impl GpuDeviceManager {
     ) -> Result<Download<T>> {
         let place = Location::caller();
         api("copy_device_mem_to_host_async", || {
-            self.own(&stream.timeline().device).and_then(|()| stream.fetch(src, place))
+            self.own(&stream.timeline().context).and_then(|()| stream.fetch(src, place))
         })
     }
 
-    fn own(&self, device: &OpenDevice) -> Result<()> {
+    fn own(&self, device: &Context) -> Result<()> {
         if device.manager != self.id {
             return Err(device.mismatch(format_args!("manager {}", self.id)));
         }

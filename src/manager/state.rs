@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::selection::Selection;
 use crate::backend::{self, Platform};
 use crate::config::{Config, Settings};
-use crate::context::OpenDevice;
+use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::stream::DeviceCore;
 use crate::trace::TraceFile;
@@ -48,7 +48,7 @@ impl State {
 
     pub(super) fn open(&mut self, manager: u64, id: u32) -> Result<Arc<DeviceCore>> {
         if let Some(device) = self.devices.open.get(&id) {
-            return device.open.health.check().map(|()| device.clone());
+            return device.context.health.check().map(|()| device.clone());
         }
         let (platform, settings) = (self.platform()?, self.settings()?.clone());
         Selection::Id(id).resolve(&*platform)?;
@@ -56,9 +56,9 @@ impl State {
             (None, Some(path)) if self.devices.open.is_empty() => Some(TraceFile::open(path)?),
             (running, _) => running.clone(),
         };
-        let open = OpenDevice::open(manager, &*platform, id, settings)?;
-        open.set_recorder(trace.as_ref().map(|file| open.new_recorder(file)).transpose()?);
-        let device = DeviceCore::start(open)?;
+        let context = Context::open(manager, &*platform, id, settings)?;
+        context.set_recorder(trace.as_ref().map(|file| context.new_recorder(file)).transpose()?);
+        let device = DeviceCore::start(context)?;
         device.memory.trace();
         self.devices.open.insert(id, device.clone());
         self.devices.trace = trace;
@@ -93,7 +93,7 @@ impl Devices {
 
     /// Traces no more work. The result waits for the work that was traced, and completes the file.
     pub(super) fn stop_trace(&mut self) -> impl FnOnce() -> Result<()> + use<> {
-        self.open.values().for_each(|device| device.open.set_recorder(None));
+        self.open.values().for_each(|device| device.context.set_recorder(None));
         let (file, devices) = (self.trace.take(), self.open.clone());
         move || {
             let Some(file) = file else { return Ok(()) };

@@ -33,13 +33,13 @@ impl GpuDeviceManager {
         api("start_trace", || {
             let (file, devices) = self.state.lock().devices.begin_trace(path)?;
             let recorders: Result<Vec<_>> =
-                devices.iter().map(|device| device.open.new_recorder(&file)).collect();
+                devices.iter().map(|device| device.context.new_recorder(&file)).collect();
             let state = &mut self.state.lock().devices;
             // Another thread may have stopped it meanwhile.
             if state.is_tracing_to(&file) {
                 let recorders = recorders.inspect_err(|_| drop(state.stop_trace()))?;
                 for (device, recorder) in devices.iter().zip(recorders) {
-                    device.open.set_recorder(Some(recorder));
+                    device.context.set_recorder(Some(recorder));
                     device.memory.trace();
                 }
             }

@@ -12,16 +12,16 @@ use smallvec::SmallVec;
 
 use super::history::{Access, History, Resource};
 use super::operation::Operation;
-use crate::backend::{Executable, Route};
+use crate::backend::{RawGraph, Route};
+use crate::context::copied::CopiedBytes;
 use crate::context::point::Point;
 use crate::context::timeline::{Role, Timeline};
-use crate::context::traffic::Traffic;
 use crate::error::{Error, ErrorKind, Result};
 
 pub(crate) struct Capture {
     /// `None` once the capture has ended.
     state: Mutex<Option<State>>,
-    pub(crate) traffic: Traffic,
+    pub(crate) copied: CopiedBytes,
 }
 
 #[derive(Default)]
@@ -46,11 +46,11 @@ struct Used {
 
 /// A finished capture, with all that it touches.
 pub(crate) struct Captured {
-    pub(crate) executable: Box<dyn Executable>,
+    pub(crate) graph_exec: Box<dyn RawGraph>,
     /// Each resource, and whether it is written.
     pub(crate) resources: Vec<(Arc<dyn Resource>, bool)>,
     /// The bytes that its copies move.
-    pub(crate) traffic: Vec<(Route, u64)>,
+    pub(crate) copied: Vec<(Route, u64)>,
     _kept: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
@@ -69,7 +69,7 @@ impl State {
             rank,
             resource: access.owner.share(),
             write: false,
-            shadow: History::new(access.history.device.clone(), access.history.tag.clone()),
+            shadow: History::new(access.history.context.clone(), access.history.tag.clone()),
         });
         used.write |= access.write;
     }
@@ -79,17 +79,17 @@ impl Capture {
     /// Starts a capture on a new stream of `parent`'s device, and gives that stream.
     pub(crate) fn begin(parent: &Timeline) -> Result<(Arc<Self>, Arc<Timeline>)> {
         let state = Mutex::new(Some(State::default()));
-        let capture = Arc::new(Self { state, traffic: Traffic::default() });
+        let capture = Arc::new(Self { state, copied: CopiedBytes::default() });
         let origin = capture.new_branch(parent)?;
-        origin.queue()?.0.begin_capture()?;
+        origin.raw()?.0.begin_capture()?;
         capture.with(|state| state.branches.push((origin.clone(), 0)))?;
         Ok((capture, origin))
     }
 
     fn new_branch(self: &Arc<Self>, sibling: &Timeline) -> Result<Arc<Timeline>> {
-        sibling.device.health.check()?;
-        let (queue, role) = (sibling.device.driver.create_queue(0)?, Role::Capturing(self.clone()));
-        Ok(Timeline::new(sibling.device.clone(), sibling.commons.clone(), queue, role))
+        sibling.context.health.check()?;
+        let (raw, role) = (sibling.context.driver.create_stream(0)?, Role::Capturing(self.clone()));
+        Ok(Timeline::new(sibling.context.clone(), sibling.commons.clone(), raw, role))
     }
 
     fn with<R>(&self, change: impl FnOnce(&mut State) -> R) -> Result<R> {
@@ -182,16 +182,16 @@ impl Capture {
                 first_failure.get_or_insert(error);
             }
         }
-        let executable = origin.queue().and_then(|(queue, _)| queue.end_capture());
+        let graph_exec = origin.raw().and_then(|(raw, _)| raw.end_capture());
         branches.iter().for_each(|(branch, _)| branch.close());
         let mut used: Vec<_> = used.into_values().collect();
         used.sort_unstable_by_key(|used| used.rank);
         first_failure.map_or(Ok(()), Err)?;
         let resources = used.into_iter().map(|used| (used.resource, used.write)).collect();
         Ok(Captured {
-            executable: executable?,
+            graph_exec: graph_exec?,
             resources,
-            traffic: self.traffic.totals(),
+            copied: self.copied.totals(),
             _kept: kept,
         })
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
-use crate::context::OpenDevice;
+use crate::context::Context;
 use crate::context::point::Point;
 use crate::context::timeline::{Role, Timeline};
 use crate::error::Result;
@@ -65,7 +65,7 @@ impl<'a> Access<'a> {
 }
 
 pub(crate) struct History {
-    pub(crate) device: Arc<OpenDevice>,
+    pub(crate) context: Arc<Context>,
     pub(crate) tag: Option<Arc<Tag>>,
     /// The stream whose cache the memory goes back to, and whether another one has used it.
     home: u64,
@@ -87,9 +87,9 @@ pub(crate) struct Uses {
 }
 
 impl History {
-    pub(crate) fn new(device: Arc<OpenDevice>, tag: Option<Arc<Tag>>) -> Self {
+    pub(crate) fn new(context: Arc<Context>, tag: Option<Arc<Tag>>) -> Self {
         Self {
-            device,
+            context,
             tag,
             home: 0,
             has_left_home: AtomicBool::new(false),
@@ -101,15 +101,15 @@ impl History {
 
     /// The history of memory that was allocated at `point`. That counts as a write.
     pub(crate) fn allocated(point: Point, tag: Arc<Tag>) -> Self {
-        let (device, home) = (point.timeline.device.clone(), point.timeline.id);
+        let (context, home) = (point.timeline.context.clone(), point.timeline.id);
         let uses = Mutex::new(Uses { write: Some(point), ..Uses::default() });
-        Self { home, uses, ..Self::new(device, Some(tag)) }
+        Self { home, uses, ..Self::new(context, Some(tag)) }
     }
 
     /// The history of a part that is ordered independently from here on.
     pub(crate) fn fork(&self, tag: Arc<Tag>) -> Self {
         let uses = Mutex::new(self.uses.lock().clone());
-        Self { uses, ..Self::new(self.device.clone(), Some(tag)) }
+        Self { uses, ..Self::new(self.context.clone(), Some(tag)) }
     }
 
     /// Takes a part's history back. Only a write may follow, as the part's write is kept as a read.
@@ -171,19 +171,19 @@ impl History {
     }
 
     /// Returns once no work touches the memory any more, and forgets that work. Call only as its sole
-    /// owner. See [`Point::settle`].
-    pub(crate) fn settle(&self) {
-        self.pending(true).iter().for_each(Point::settle);
+    /// owner. See [`Point::drain`].
+    pub(crate) fn drain(&self) {
+        self.pending(true).iter().for_each(Point::drain);
         *self.uses.lock() = Uses::default();
     }
 
     /// The pending uses on streams other than the home one. If there is none, the memory counts as
     /// never having crossed streams. Call only as its sole owner.
-    pub(crate) fn come_home(&self) -> SmallVec<[Point; 2]> {
+    pub(crate) fn pending_elsewhere(&self) -> SmallVec<[Point; 2]> {
         let mut away = self.pending(true);
         // A lost device's uses never pass, and waiting for them would pass its loss on.
         if away.iter().any(Point::is_lost) {
-            self.settle();
+            self.drain();
             away.clear();
         }
         away.retain(|point| point.timeline.id != self.home);

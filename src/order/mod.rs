@@ -32,9 +32,9 @@ pub(crate) mod submit;
 pub(crate) mod wait;
 
 pub(crate) use crate::context::point::{Point, count_done};
-pub(crate) use crate::context::registry::Timelines;
+pub(crate) use crate::context::registry::Registry;
 pub(crate) use crate::context::timeline::{Role, Timeline};
 pub(crate) use crate::context::watch::Watch;
 pub(crate) use capture::{Capture, Captured};
 pub(crate) use history::{Access, History, Resource};
-pub(crate) use operation::{Operation, Recording};
+pub(crate) use operation::{EventTiming, Operation};

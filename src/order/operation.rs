@@ -7,7 +7,7 @@ use crate::context::point::Point;
 
 /// When an operation gets its event.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Recording {
+pub(crate) enum EventTiming {
     /// If another stream or the host asks for it.
     Late,
     /// Before the stream's next operation at the latest. A stream that is waited for first needs none.
@@ -19,7 +19,7 @@ pub(crate) enum Recording {
 pub(crate) struct Operation<'a> {
     pub(crate) name: &'a dyn fmt::Display,
     pub(crate) after: Option<&'a Point>,
-    pub(crate) recording: Recording,
+    pub(crate) timing: EventTiming,
     pub(crate) is_replay: bool,
     /// For an operation that waits for other ranks: where its count is put before its work is queued.
     pub(crate) among_ranks: Option<&'a Cell<u64>>,
@@ -28,7 +28,7 @@ pub(crate) struct Operation<'a> {
 impl<'a> Operation<'a> {
     #[inline]
     pub(crate) fn named(name: &'a dyn fmt::Display) -> Self {
-        Self { name, after: None, recording: Recording::Late, is_replay: false, among_ranks: None }
+        Self { name, after: None, timing: EventTiming::Late, is_replay: false, among_ranks: None }
     }
 
     /// It also waits for `point`.
@@ -37,8 +37,8 @@ impl<'a> Operation<'a> {
     }
 
     #[inline]
-    pub(crate) fn recorded(self, recording: Recording) -> Self {
-        Self { recording, ..self }
+    pub(crate) fn recorded(self, timing: EventTiming) -> Self {
+        Self { timing, ..self }
     }
 
     /// Its operands are not borrowed, so the host may be using them.
@@ -49,6 +49,6 @@ impl<'a> Operation<'a> {
     /// It waits for other ranks. It gets an event behind it, and one at the count before its own that
     /// passes when it starts. See Note [Waiting for ranks].
     pub(crate) fn among_ranks(self, count: &'a Cell<u64>) -> Self {
-        Self { among_ranks: Some(count), recording: Recording::Soon, ..self }
+        Self { among_ranks: Some(count), timing: EventTiming::Soon, ..self }
     }
 }

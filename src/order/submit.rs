@@ -9,9 +9,9 @@ use parking_lot::{MappedMutexGuard, MutexGuard};
 use smallvec::SmallVec;
 
 use super::history::{Access, History, Uses};
-use super::operation::{Operation, Recording};
+use super::operation::{EventTiming, Operation};
 use super::wait::Wait;
-use crate::backend::Queue;
+use crate::backend::RawStream;
 use crate::context::point::Point;
 use crate::context::timeline::{Issue, Timeline};
 use crate::error::{Error, Result};
@@ -32,12 +32,12 @@ impl Timeline {
         self: &Arc<Self>,
         operation: Operation<'_>,
         accesses: &mut [Access<'_>],
-        work: impl FnOnce(&dyn Queue) -> Result<R>,
+        work: impl FnOnce(&dyn RawStream) -> Result<R>,
     ) -> Result<(u64, R)> {
         let mut counts = ArrayVec::new();
         if let Some(issue) = self.repeat(&operation, accesses, &mut counts) {
             let _inside = Inside::begin();
-            return Ok((issue.issued, work(issue.open_queue())?));
+            return Ok((issue.issued, work(issue.open_stream())?));
         }
         drop(counts);
         self.submit_in_full(operation, accesses, work)
@@ -48,17 +48,17 @@ impl Timeline {
         self: &Arc<Self>,
         operation: Operation<'_>,
         accesses: &mut [Access<'_>],
-        work: impl FnOnce(&dyn Queue) -> Result<R>,
+        work: impl FnOnce(&dyn RawStream) -> Result<R>,
     ) -> Result<(u64, R)> {
-        self.admit(accesses)?;
+        self.check_operands(accesses)?;
         if let Some(after) = operation.after {
-            self.device.admit(&after.timeline.device, true)?;
+            self.context.check_owner(&after.timeline.context, true)?;
             if self.capture().map(Arc::as_ptr) != after.timeline.capture().map(Arc::as_ptr) {
                 return Err(Error::capture("a wait cannot lead into or out of a capture"));
             }
         }
         match self.capture() {
-            None if self.device.settings.sync => {
+            None if self.context.settings.sync => {
                 let done = self.order(operation, accesses, work)?;
                 self.finish(done.0, operation.name).map(|()| done)
             }
@@ -75,8 +75,8 @@ impl Timeline {
         let end = self.point(count);
         end.wait().map_err(|error| {
             log::error!("{end} has failed: {name}");
-            let lost = self.device.health.lose(format!("could not wait for {name}: {error}"));
-            end.settle();
+            let lost = self.context.health.lose(format!("could not wait for {name}: {error}"));
+            end.drain();
             lost
         })
     }
@@ -93,35 +93,35 @@ impl Timeline {
     ) -> Option<MutexGuard<'a, Issue>> {
         let is_plain = operation.after.is_none()
             && !operation.is_replay
-            && operation.recording != Recording::Now;
-        let is_observed = log::max_level() == log::LevelFilter::Trace || self.device.is_observed();
-        if !is_plain || is_observed || self.capture().is_some() || !self.device.health.takes_work()
+            && operation.timing != EventTiming::Now;
+        let is_observed = log::max_level() == log::LevelFilter::Trace || self.context.is_observed();
+        if !is_plain || is_observed || self.capture().is_some() || !self.context.health.takes_work()
         {
             return None;
         }
         for Access { history, write, .. } in accesses {
-            if !Arc::ptr_eq(&history.device, &self.device) {
+            if !Arc::ptr_eq(&history.context, &self.context) {
                 return None;
             }
             counts.try_push(history.try_repeat(self, *write)?).ok()?;
         }
         let mut issue = self.issue.lock();
-        issue.queue.as_ref()?;
+        issue.raw.as_ref()?;
         self.record_if_due(&mut issue, operation.among_ranks.is_some()).ok()?;
         issue.issued += 1;
         operation.among_ranks.inspect(|count| count.set(issue.issued));
-        issue.owes_event = operation.recording == Recording::Soon;
+        issue.owes_event = operation.timing == EventTiming::Soon;
         counts.iter_mut().for_each(|count| **count = issue.issued);
         Some(issue)
     }
 
     /// Checks that the device takes work and that the operands are its own.
     #[inline]
-    pub(crate) fn admit(&self, accesses: &[Access<'_>]) -> Result<()> {
-        self.device.health.check()?;
+    pub(crate) fn check_operands(&self, accesses: &[Access<'_>]) -> Result<()> {
+        self.context.health.check()?;
         accesses
             .iter()
-            .try_for_each(|access| self.device.admit(&access.history.device, access.shared))
+            .try_for_each(|access| self.context.check_owner(&access.history.context, access.shared))
     }
 
     /// An operation without work: the stream only waits for what conflicts.
@@ -138,7 +138,7 @@ impl Timeline {
     pub(crate) fn submit_free(
         self: &Arc<Self>,
         history: &History,
-        work: impl FnOnce(&dyn Queue) -> Result<()>,
+        work: impl FnOnce(&dyn RawStream) -> Result<()>,
     ) -> Result<()> {
         let mut locked = Locked::new();
         locked.push((history, true, history.lock()));
@@ -151,12 +151,12 @@ impl Timeline {
         self: &Arc<Self>,
         operation: Operation<'_>,
         accesses: &mut [Access<'_>],
-        work: impl FnOnce(&dyn Queue) -> Result<R>,
+        work: impl FnOnce(&dyn RawStream) -> Result<R>,
     ) -> Result<(u64, R)> {
         let mut locked = Locked::new();
         lock(accesses, &mut locked);
         if operation.is_replay {
-            wait_for_turn(accesses, &mut locked)?;
+            wait_for_copies(accesses, &mut locked)?;
         }
         self.issue(operation, &mut locked, work)
     }
@@ -166,24 +166,24 @@ impl Timeline {
         self: &Arc<Self>,
         operation: Operation<'_>,
         locked: &mut Locked<'_>,
-        work: impl FnOnce(&dyn Queue) -> Result<R>,
+        work: impl FnOnce(&dyn RawStream) -> Result<R>,
     ) -> Result<(u64, R)> {
         let _inside = Inside::begin();
         let mut waits = self.find_waits(&operation, locked)?;
         let mut issue = self.prepare(&operation, locked, &mut waits)?;
         let issue = &mut *issue;
-        let queue = issue.queue.as_deref().expect("a closed stream counts no operation");
-        let observers = self.device.is_observed().then(|| {
+        let raw = issue.raw.as_deref().expect("a closed stream counts no operation");
+        let observers = self.context.is_observed().then(|| {
             let name = format!("{:#}", operation.name);
-            let span = self.open_span((queue, issue.issued), &name, locked, &waits);
+            let span = self.open_span((raw, issue.issued), &name, locked, &waits);
             issue.owes_event |=
                 span.is_some() && issue.issued - issue.recorded >= OPERATIONS_AN_EVENT;
             (span, NvtxRange::begin(&name))
         });
-        let result = work(queue)?;
+        let result = work(raw)?;
         drop(observers);
         // The work is queued either way. Without this event, one is recorded when it is needed.
-        if operation.recording == Recording::Now
+        if operation.timing == EventTiming::Now
             && let Err(error) = self.record(issue)
         {
             log::warn!("{self}: no event after {}: {error}", operation.name);
@@ -199,14 +199,14 @@ impl Timeline {
         waits: &mut Vec<Wait<'_>>,
     ) -> Result<MutexGuard<'_, Issue>> {
         let mut issue = self.issue.lock();
-        if issue.queue.is_none() {
+        if issue.raw.is_none() {
             return Err(self.closed_error());
         }
         self.insert_waits(&mut issue, waits, operation.among_ranks.is_some())?;
         issue.issued += 1;
         operation.among_ranks.inspect(|count| count.set(issue.issued));
         log::trace!("{self}: operation {}: {}", issue.issued, operation.name);
-        issue.owes_event = operation.recording != Recording::Late;
+        issue.owes_event = operation.timing != EventTiming::Late;
         for (history, write, uses) in locked.iter_mut() {
             history.note_stream(self);
             issue.owes_event |= uses.enter(self, issue.issued, *write);
@@ -227,7 +227,7 @@ fn lock<'a>(accesses: &mut [Access<'a>], locked: &mut Locked<'a>) {
 }
 
 /// Keeps a replay out of the middle of a copy, and away from memory that the host is using.
-fn wait_for_turn<'a>(accesses: &mut [Access<'a>], locked: &mut Locked<'a>) -> Result<()> {
+fn wait_for_copies<'a>(accesses: &mut [Access<'a>], locked: &mut Locked<'a>) -> Result<()> {
     let mut turn: Option<(&History, MutexGuard<'_, ()>)> = None;
     loop {
         let is_ours = |history| turn.as_ref().is_some_and(|turn| std::ptr::eq(turn.0, history));

@@ -8,14 +8,14 @@ use super::history::History;
 use super::operation::Operation;
 use super::submit::Locked;
 use crate::context::point::Point;
-use crate::context::timeline::{Issue, Mark, Timeline};
+use crate::context::timeline::{Issue, RecordedEvent, Timeline};
 use crate::error::Result;
 
 pub(crate) struct Wait<'a> {
     pub(crate) point: Point,
     reason: &'static str,
     history: Option<&'a History>,
-    mark: Option<Mark>,
+    mark: Option<RecordedEvent>,
 }
 
 /// The reason.
@@ -62,11 +62,11 @@ impl Timeline {
     ) -> Result<()> {
         waits.retain(|wait| wait.mark.is_some() && !issue.has_awaited(&wait.point));
         let mut awaits_ranks = is_among_ranks;
-        for Timeline { commons, device, .. } in waits.iter().map(|wait| &*wait.point.timeline) {
+        for Timeline { commons, context, .. } in waits.iter().map(|wait| &*wait.point.timeline) {
             if commons.meets_ranks.load(Relaxed) {
                 awaits_ranks = true;
-                if !Arc::ptr_eq(device, &self.device) {
-                    self.device.health.follow(&device.health)?;
+                if !Arc::ptr_eq(context, &self.context) {
+                    self.context.health.follow(&context.health)?;
                 }
             }
         }
@@ -75,7 +75,7 @@ impl Timeline {
         }
         self.record_if_due(issue, awaits_ranks)?;
         for (wait, mark) in waits.iter().filter_map(|wait| Some((wait, wait.mark.as_ref()?))) {
-            issue.open_queue().wait(&*mark.event)?;
+            issue.open_stream().wait(&*mark.event)?;
             issue.note_awaited(wait.point.timeline.id, mark.count);
             self.commons.waits.fetch_add(1, Relaxed);
             log::trace!("{self}: waits for {}: {wait}", wait.point);

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use smallvec::SmallVec;
 
 use super::Stream;
-use crate::backend::{Arguments, Driver, Grid, HostCall, Library, Queue};
+use crate::backend::{Arguments, Driver, Grid, HostCall, Library, RawStream};
 use crate::error::Result;
 use crate::handles::Lease;
 use crate::memory::{DeviceSlice, OwnedBlock, Region, byte_len};
@@ -26,7 +26,7 @@ pub(crate) struct Operands<'a> {
 impl<'a> Operands<'a> {
     #[inline]
     pub(crate) fn push(&mut self, region: Region<'a>, write: bool) {
-        self.arguments.push_buffer(region.touch(write));
+        self.arguments.push_buffer(region.raw_access(write));
         self.accesses.push(region.access(write));
     }
 }
@@ -110,7 +110,7 @@ impl<'a> Enqueue<'a> {
         let Self { stream, named, libraries } = self;
         api("run", || {
             let (timeline, source) = (stream.timeline(), stream.source());
-            timeline.admit(&[])?;
+            timeline.check_operands(&[])?;
             // These may recover from a lack of memory, which they cannot under the operation's locks.
             let scratch = |named: &Named<'_>| match named {
                 Named::Scratch(bytes) => {
@@ -142,21 +142,22 @@ impl<'a> Enqueue<'a> {
             );
 
             let Operands { arguments, accesses } = &mut operands;
-            let done = timeline.submit(Operation::named(&"enqueue"), accesses, |queue| {
-                let _entered = timeline.device.driver.enter()?;
+            let done = timeline.submit(Operation::named(&"enqueue"), accesses, |raw| {
+                let _entered = timeline.context.driver.enter()?;
                 let mut handles = [None; Library::ALL.len()];
                 for (library, (handle, workspace)) in parts {
-                    handles[library as usize] =
-                        Some(handle.lend(queue, workspace.map(|workspace| workspace.touch(true)))?);
+                    handles[library as usize] = Some(
+                        handle.lend(raw, workspace.map(|workspace| workspace.raw_access(true)))?,
+                    );
                 }
                 let pointers = arguments
                     .buffers()
                     .flatten()
-                    .map(|touch| touch.address as *mut c_void)
+                    .map(|access| access.address as *mut c_void)
                     .collect();
                 Ok(issue(&Raw {
-                    queue,
-                    driver: &*timeline.device.driver,
+                    raw,
+                    driver: &*timeline.context.driver,
                     arguments,
                     pointers,
                     handles,
@@ -175,7 +176,7 @@ impl fmt::Debug for Enqueue<'_> {
 
 /// What [`Enqueue::run`] gives its closure.
 pub struct Raw<'a> {
-    queue: &'a dyn Queue,
+    raw: &'a dyn RawStream,
     driver: &'a dyn Driver,
     arguments: &'a Arguments,
     pointers: SmallVec<[*mut c_void; 6]>,
@@ -190,7 +191,7 @@ impl Raw<'_> {
 
     /// The stream to queue on: a `CUstream`, which is also a `cudaStream_t`.
     pub fn stream(&self) -> *mut c_void {
-        self.queue.raw()
+        self.raw.raw()
     }
 
     /// The handle of `library`, if it was named.
@@ -208,7 +209,7 @@ impl Raw<'_> {
         named("on_host", || {
             let function = self.driver.load_closure("enqueue", Box::new(work))?;
             // SAFETY: the arguments are the operation's own, which is being queued.
-            unsafe { self.queue.launch(&*function, &Grid::new([1; 3], [1; 3]), self.arguments) }
+            unsafe { self.raw.launch(&*function, &Grid::new([1; 3], [1; 3]), self.arguments) }
         })
     }
 }

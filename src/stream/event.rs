@@ -8,9 +8,9 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::Stream;
-use crate::backend::Signal;
+use crate::backend::RawEvent;
 use crate::error::{Error, Result};
-use crate::order::{Operation, Point, Recording, Watch};
+use crate::order::{EventTiming, Operation, Point, Watch};
 use crate::process::entry::{self, Disposed, api};
 
 /// The moment at which a stream has finished the work that was queued before the event was recorded.
@@ -33,7 +33,7 @@ pub struct Event(Disposed<Recorded>);
 #[derive(Clone)]
 struct Recorded {
     point: Point,
-    timer: Option<Arc<dyn Signal>>,
+    timer: Option<Arc<dyn RawEvent>>,
 }
 
 impl Stream {
@@ -51,10 +51,10 @@ impl Stream {
         api("record_timed", || {
             let timeline = self.timeline();
             timeline.refuse_capture("it cannot hold a timed event")?;
-            timeline.admit(&[])?;
-            let timer: Arc<dyn Signal> = timeline.device.driver.create_signal(true)?.into();
-            let operation = Operation::named(&"timed event").recorded(Recording::Now);
-            let (count, ()) = timeline.submit(operation, &mut [], |queue| queue.record(&*timer))?;
+            timeline.check_operands(&[])?;
+            let timer: Arc<dyn RawEvent> = timeline.context.driver.create_event(true)?.into();
+            let operation = Operation::named(&"timed event").recorded(EventTiming::Now);
+            let (count, ()) = timeline.submit(operation, &mut [], |raw| raw.record(&*timer))?;
             Ok(Event(Disposed::new(Recorded { point: timeline.point(count), timer: Some(timer) })))
         })
     }
@@ -88,7 +88,7 @@ impl Event {
             let (Some(end_timer), Some(start_timer)) = (&self.0.timer, &start.0.timer) else {
                 return Err(Error::invalid("both events must come from record_timed"));
             };
-            self.0.point.timeline.device.admit(&start.0.point.timeline.device, false)?;
+            self.0.point.timeline.context.check_owner(&start.0.point.timeline.context, false)?;
             start.0.point.wait()?;
             self.0.point.wait()?;
             end_timer.elapsed_since(&**start_timer)

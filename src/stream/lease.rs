@@ -37,7 +37,7 @@ impl Held {
         let done = self.stream.timeline().submit(
             Operation::named(&"lease"),
             accesses.as_mut_slice(),
-            |queue| handle.lend(queue, workspace.map(|workspace| workspace.touch(true))),
+            |raw| handle.lend(raw, workspace.map(|workspace| workspace.raw_access(true))),
         );
         done.map(|(_, raw)| raw)
     }
@@ -69,14 +69,14 @@ impl Stream {
         place: &'static Location<'static>,
     ) -> Result<HandleLease> {
         self.timeline().refuse_capture("it cannot hold untracked work: use enqueue")?;
-        self.timeline().admit(&[])?;
+        self.timeline().check_operands(&[])?;
         let lease = Lease::new(self.core().handles.clone(), library, self.source(), place)?;
         let mut held = Held { lease, stream: self.clone() };
         let raw = held.bind()?;
         Ok(HandleLease {
             raw,
             _held: Disposed::new(held),
-            _entered: self.core().open.driver.enter()?,
+            _entered: self.core().context.driver.enter()?,
         })
     }
 }

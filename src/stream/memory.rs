@@ -110,7 +110,7 @@ impl Stream {
             return transfer::upload(self.timeline(), dst.region(), bytes);
         }
         // The graph cannot borrow the values, so it owns a copy on the device.
-        timeline.admit(&[dst.region().access(true)])?;
+        timeline.check_operands(&[dst.region().access(true)])?;
         let constant = cache.alloc(bytes.len(), place)?;
         transfer::upload(&cache.timeline, constant.region(bytes.len()), bytes)?;
         transfer::copy(self.timeline(), dst.region(), constant.region(bytes.len()))

@@ -22,7 +22,7 @@ pub use crate::transfer::{Download, Downloaded};
 
 use crate::error::Result;
 use crate::memory::Cache;
-use crate::order::{Operation, Point, Recording, Role, Timeline};
+use crate::order::{EventTiming, Operation, Point, Role, Timeline};
 use crate::process::entry::{self, Contained, Disposed, api};
 
 /// A queue of work on one device. Calls return once the work is queued.
@@ -130,7 +130,7 @@ impl Stream {
     /// streams: reach buffers through [`enqueue`](Self::enqueue).
     #[track_caller]
     pub fn as_raw(&self) -> Result<*mut c_void> {
-        api("as_raw", || Ok(self.timeline().queue()?.0.raw()))
+        api("as_raw", || Ok(self.timeline().raw()?.0.raw()))
     }
 
     /// Waits for all work queued so far. `(&stream).await` does the same without blocking.
@@ -174,7 +174,7 @@ impl Stream {
     /// it is dropped without being called.
     #[track_caller]
     pub fn callback(&self, callback: impl FnOnce() + Send + 'static) -> Result<()> {
-        let (callback, health) = (Contained::new(callback), self.core().open.health.clone());
+        let (callback, health) = (Contained::new(callback), self.core().context.health.clone());
         let contained = move || {
             if !health.is_lost()
                 && let Err(message) = entry::contain(callback.into_inner())
@@ -186,14 +186,14 @@ impl Stream {
             self.timeline().refuse_capture("it cannot hold a callback, which runs only once")?;
             let operation = Operation::named(&"callback");
             self.timeline()
-                .submit(operation, &mut [], |queue| queue.callback(Box::new(contained)))
+                .submit(operation, &mut [], |raw| raw.callback(Box::new(contained)))
                 .map(drop)
         })
     }
 
     /// A point with its own event, behind all work so far, also that queued through the raw stream.
     fn now(&self, name: &dyn fmt::Display) -> Result<Point> {
-        self.timeline().sequence(Operation::named(name).recorded(Recording::Now), &mut [])
+        self.timeline().sequence(Operation::named(name).recorded(EventTiming::Now), &mut [])
     }
 
     fn wait_for(&self, point: &Point) -> Result<()> {
@@ -208,6 +208,6 @@ impl Stream {
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} on device {}", self.timeline(), self.timeline().device.id())
+        write!(f, "{} on device {}", self.timeline(), self.timeline().context.id())
     }
 }

@@ -9,14 +9,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::backend::{Driver, Signal};
+use crate::backend::{Driver, RawEvent};
 use crate::error::Result;
 use crate::trace::{TraceFile, trace_time};
 
 /// CUDA gives the time between two events as an `f32`, which is exact to 0.1 µs only up to here.
 const ANCHOR_REACH: Duration = Duration::from_secs(1);
 
-pub(crate) type Timer = Box<dyn Signal>;
+pub(crate) type Timer = Box<dyn RawEvent>;
 
 pub(crate) struct Recorder {
     pub(crate) file: Arc<TraceFile>,
@@ -38,10 +38,10 @@ impl Recorder {
         driver: &dyn Driver,
         (process, name): (u64, String),
     ) -> Result<Self> {
-        let (queue, timer) = (driver.create_queue(0)?, driver.create_signal(true)?);
+        let (raw, timer) = (driver.create_stream(0)?, driver.create_event(true)?);
         // The first use of each is slow.
         for _ in 0..2 {
-            queue.record(&*timer)?;
+            raw.record(&*timer)?;
             timer.synchronize()?;
         }
         let clock = Mutex::new(Clock { anchor: (timer, trace_time()), idle: Vec::new() });
@@ -52,7 +52,7 @@ impl Recorder {
 
     pub(crate) fn timer(&self, driver: &dyn Driver) -> Result<Timer> {
         let idle = self.clock.lock().idle.pop();
-        idle.map_or_else(|| driver.create_signal(true), Ok)
+        idle.map_or_else(|| driver.create_event(true), Ok)
     }
 
     /// The times of two timers that are done. They are kept for reuse.

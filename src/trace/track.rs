@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::{Arrow, Recorder, Slice, Timer};
-use crate::backend::Queue;
+use crate::backend::RawStream;
 use crate::context::point::Point;
 use crate::context::timeline::Timeline;
 use crate::error::Result;
@@ -55,7 +55,7 @@ struct Span {
 /// An operation that is being queued. Dropping it ends the span, also after a failure or a panic.
 pub(crate) struct OpenSpan<'a> {
     timeline: &'a Timeline,
-    queue: &'a dyn Queue,
+    raw: &'a dyn RawStream,
     span: Option<Span>,
 }
 
@@ -63,16 +63,16 @@ impl Timeline {
     /// Begins the span of operation `count`, if a trace is running.
     pub(crate) fn open_span<'a>(
         &'a self,
-        (queue, count): (&'a dyn Queue, u64),
+        (raw, count): (&'a dyn RawStream, u64),
         name: &str,
         locked: &Locked<'_>,
         waits: &[Wait<'_>],
     ) -> Option<OpenSpan<'a>> {
-        let recorder = self.device.recorder().filter(|_| self.capture().is_none())?;
+        let recorder = self.context.recorder().filter(|_| self.capture().is_none())?;
         let start = || {
-            let [start, end] = [(); 2].map(|()| recorder.timer(&*self.device.driver));
+            let [start, end] = [(); 2].map(|()| recorder.timer(&*self.context.driver));
             let timers = [start?, end?];
-            queue.record(&*timers[0]).map(|()| timers)
+            raw.record(&*timers[0]).map(|()| timers)
         };
         let timers = start().inspect_err(|error| recorder.file.fail(error)).ok()?;
         let buffers = |write: bool| {
@@ -88,7 +88,7 @@ impl Timeline {
         };
         let heads = waits.iter().filter_map(|wait| start_arrow(&wait.point, format!("{wait:#}")));
         let span = Span { recorder, slice, timers, heads: heads.collect(), tails: Vec::new() };
-        Some(OpenSpan { timeline: self, queue, span: Some(span) })
+        Some(OpenSpan { timeline: self, raw, span: Some(span) })
     }
 
     /// Writes the spans of the first `count` operations, which are done.
@@ -124,7 +124,7 @@ fn start_arrow(point: &Point, reason: String) -> Option<Arrow> {
 impl Drop for OpenSpan<'_> {
     fn drop(&mut self) {
         let Some(span) = self.span.take() else { return };
-        if let Err(error) = self.queue.record(&*span.timers[1]) {
+        if let Err(error) = self.raw.record(&*span.timers[1]) {
             return span.recorder.file.fail(&error);
         }
         let mut state = self.timeline.track.state.lock();

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 
-use crate::backend::{Copy2d, Pattern, Queue, Route};
+use crate::backend::{Copy2d, Pattern, RawStream, Route};
 use crate::error::{Error, Result};
 use crate::memory::{Layout, Region};
-use crate::order::{Operation, Point, Recording, Role, Timeline};
+use crate::order::{EventTiming, Operation, Point, Role, Timeline};
 
 /// A copy's name in the log, which costs nothing until it is shown.
 struct CopyName<'a>(Region<'a>, Region<'a>);
@@ -27,18 +27,18 @@ pub(super) fn copy_once(
     timeline: &Arc<Timeline>,
     dst: Region<'_>,
     src: Region<'_>,
-    recording: Recording,
+    timing: EventTiming,
 ) -> Result<u64> {
     assert_eq!(dst.bytes, src.bytes);
     let name = CopyName(dst, src);
     let route = Route::new(dst.block.is_pinned, src.block.is_pinned);
     let accesses = &mut [dst.access(true).shared(true), src.access(false).shared(true)];
-    let done = timeline.submit(Operation::named(&name).recorded(recording), accesses, |queue| {
+    let done = timeline.submit(Operation::named(&name).recorded(timing), accesses, |raw| {
         match dst.bytes {
             0 => Ok(()),
             // SAFETY: both regions are in bounds and declared.
             bytes => unsafe {
-                queue.copy(Copy2d::contiguous(dst.address, src.address, bytes, route))
+                raw.copy(Copy2d::contiguous(dst.address, src.address, bytes, route))
             },
         }
     });
@@ -49,17 +49,20 @@ pub(super) fn copy_once(
 #[inline]
 pub(crate) fn copy(timeline: &Arc<Timeline>, dst: Region<'_>, src: Region<'_>) -> Result<()> {
     let is_remote = |region: Region<'_>| {
-        !region.block.is_pinned && !Arc::ptr_eq(&region.block.history.device, &timeline.device)
+        !region.block.is_pinned && !Arc::ptr_eq(&region.block.history.context, &timeline.context)
     };
     let (remote, local) = match (is_remote(dst), is_remote(src)) {
-        (false, false) => return copy_once(timeline, dst, src, Recording::Soon).map(drop),
+        (false, false) => return copy_once(timeline, dst, src, EventTiming::Soon).map(drop),
         (true, _) => (dst, src),
         (false, true) => (src, dst),
     };
-    timeline.admit(&[remote.access(false).shared(!local.block.is_pinned), local.access(false)])?;
+    timeline.check_operands(&[
+        remote.access(false).shared(!local.block.is_pinned),
+        local.access(false),
+    ])?;
     timeline.refuse_capture("it cannot hold a copy between devices")?;
-    if remote.block.memory.is_shared_with(timeline.device.id())? {
-        return copy_once(timeline, dst, src, Recording::Soon).map(drop);
+    if remote.block.memory.is_shared_with(timeline.context.id())? {
+        return copy_once(timeline, dst, src, EventTiming::Soon).map(drop);
     }
     let timelines = &remote.block.memory.timelines;
     let far = timelines.create(0, Role::Private)?;
@@ -79,13 +82,13 @@ fn copy_through_host(
 ) -> Result<()> {
     let mut regions = [dst, src];
     regions.sort_by_key(|region| Arc::as_ptr(region.block));
-    let _turns = regions.map(Region::take_turn);
+    let _turns = regions.map(Region::lock_for_copy);
     let memory = &src.block.memory;
     for offset in (0..src.bytes).step_by(memory.slot_bytes()) {
         let bytes = memory.slot_bytes().min(src.bytes - offset);
         let slot = memory.slot(bytes)?;
-        copy_once(reader, slot.region(bytes), src.part(offset, bytes), Recording::Now)?;
-        copy_once(writer, dst.part(offset, bytes), slot.region(bytes), Recording::Now)?;
+        copy_once(reader, slot.region(bytes), src.part(offset, bytes), EventTiming::Now)?;
+        copy_once(writer, dst.part(offset, bytes), slot.region(bytes), EventTiming::Now)?;
     }
     Ok(())
 }
@@ -119,13 +122,13 @@ pub(crate) fn copy_rows(
     let name = format_args!("copy of {to}");
     let accesses = &mut [dst.access(true), src.access(false)];
     let done =
-        timeline.submit(Operation::named(&name).recorded(Recording::Soon), accesses, |queue| {
+        timeline.submit(Operation::named(&name).recorded(EventTiming::Soon), accesses, |raw| {
             (0..if is_empty { 0 } else { to.batch }).try_for_each(|index| {
                 let dst = dst.address + index * to.batch_stride * size;
                 let src = src.address + index * from.batch_stride * size;
                 // SAFETY: each layout was checked against its region, and both are declared.
                 unsafe {
-                    queue.copy(Copy2d {
+                    raw.copy(Copy2d {
                         dst,
                         dst_pitch,
                         src,
@@ -145,17 +148,16 @@ pub(crate) fn copy_rows(
 pub(crate) fn fill(timeline: &Arc<Timeline>, dst: Region<'_>, element: &[u8]) -> Result<()> {
     let size = ByteSize(dst.bytes as u64);
     let name = format_args!("fill of {size}");
-    let done = timeline.submit(Operation::named(&name), &mut [dst.access(true)], |queue| match dst
-        .bytes
-    {
-        0 => Ok(()),
-        // SAFETY: the region is in bounds and declared.
-        _ => unsafe { repeat(queue, dst, element) },
-    });
+    let done =
+        timeline.submit(Operation::named(&name), &mut [dst.access(true)], |raw| match dst.bytes {
+            0 => Ok(()),
+            // SAFETY: the region is in bounds and declared.
+            _ => unsafe { repeat(raw, dst, element) },
+        });
     done.map(drop)
 }
 
-unsafe fn repeat(queue: &dyn Queue, dst: Region<'_>, element: &[u8]) -> Result<()> {
+unsafe fn repeat(raw: &dyn RawStream, dst: Region<'_>, element: &[u8]) -> Result<()> {
     let Region { address, bytes, block } = dst;
     let route = Route::new(block.is_pinned, block.is_pinned);
     let pattern = |word: &[u8]| match *word {
@@ -168,16 +170,16 @@ unsafe fn repeat(queue: &dyn Queue, dst: Region<'_>, element: &[u8]) -> Result<(
     // SAFETY: every range below lies within `address..address + bytes`, and `width` divides `address`.
     unsafe {
         if element.chunks(width).all(|word| word == first) {
-            return queue.fill(address, bytes / width, pattern(first));
+            return raw.fill(address, bytes / width, pattern(first));
         }
         // A backend repeats words only. So write one element, and double what is there.
         for (index, word) in element.chunks(width).enumerate() {
-            queue.fill(address + index * width, 1, pattern(word))?;
+            raw.fill(address + index * width, 1, pattern(word))?;
         }
         let mut filled = element.len();
         while filled < bytes {
             let step = filled.min(bytes - filled);
-            queue.copy(Copy2d::contiguous(address + filled, address, step, route))?;
+            raw.copy(Copy2d::contiguous(address + filled, address, step, route))?;
             filled += step;
         }
     }

@@ -15,7 +15,7 @@ use super::direct::copy_once;
 use crate::backend::{ALIGNMENT, Address, Copy2d, Route};
 use crate::error::{Error, Result};
 use crate::memory::{Block, DeviceSlice, Memory, Region, byte_len};
-use crate::order::{Operation, Point, Recording, Timeline, Watch};
+use crate::order::{EventTiming, Operation, Point, Timeline, Watch};
 use crate::process::HeapBytes;
 use crate::process::entry::{self, Disposed, api};
 
@@ -64,10 +64,10 @@ impl<T: Pod> Download<T> {
     ) -> Result<Self> {
         let (len, bytes, src) = (src.len(), byte_len::<T>(src.len())?, src.region());
         timeline.refuse_capture("it cannot hold a download: copy into a PinnedBuffer")?;
-        timeline.admit(&[src.access(false)])?;
-        let (storage, count) = match memory.lend_pinned(bytes, None)? {
+        timeline.check_operands(&[src.access(false)])?;
+        let (storage, count) = match memory.alloc_for_user(bytes, None)? {
             Some(block) => {
-                let count = copy_once(timeline, block.region(bytes), src, Recording::Now)?;
+                let count = copy_once(timeline, block.region(bytes), src, EventTiming::Now)?;
                 (Storage::Pinned(block), count)
             }
             None => into_heap(memory, timeline, src)?,
@@ -118,15 +118,15 @@ fn into_heap(
     let name = format_args!("copy of {size} from device to heap");
     let accesses = &mut [slot.region(step).access(true), src.access(false)];
     let (count, ()) =
-        timeline.submit(Operation::named(&name).recorded(Recording::Now), accesses, |queue| {
+        timeline.submit(Operation::named(&name).recorded(EventTiming::Now), accesses, |raw| {
             (0..src.bytes).step_by(step).try_for_each(|offset| {
                 let (heap, bytes) = (heap.clone(), step.min(src.bytes - offset));
                 let copy = Copy2d::contiguous(staged, src.address + offset, bytes, route);
                 // SAFETY: both ranges are in bounds and declared.
-                unsafe { queue.copy(copy) }?;
+                unsafe { raw.copy(copy) }?;
                 // SAFETY: this runs as a part of the operation, so the slot is ours. The closure keeps
                 // the heap alive, and nothing reads it before the operation is done.
-                queue.callback(Box::new(move || unsafe {
+                raw.callback(Box::new(move || unsafe {
                     ptr::copy_nonoverlapping(
                         staged as *const u8,
                         (heap.address() + offset) as *mut u8,

@@ -5,12 +5,12 @@
 //! each chunk an ordinary ordered copy.
 #![allow(unsafe_code)]
 
-mod crew;
 mod direct;
 mod download;
 mod memcpy;
-mod relay;
+mod pipeline;
 mod staged;
+mod thread_pool;
 
 pub(crate) use direct::{copy, copy_rows, fill};
 pub use download::{Download, Downloaded};

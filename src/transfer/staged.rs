@@ -5,11 +5,11 @@ use std::sync::Arc;
 use bytesize::ByteSize;
 
 use super::direct::copy_once;
-use super::relay::{Host, Relay, UPLOAD_WINDOW, WINDOW};
+use super::pipeline::{Host, Pipeline, UPLOAD_WINDOW, WINDOW};
 use crate::backend::{Address, Copy2d, Route};
 use crate::error::Result;
 use crate::memory::{Block, Memory, Region};
-use crate::order::{Operation, Recording, Timeline};
+use crate::order::{EventTiming, Operation, Timeline};
 use crate::process::Backoff;
 
 /// Up to this size the driver's own staging is as fast as ours, and a blocking upload is left to it.
@@ -21,44 +21,46 @@ type Slots = [Option<Arc<Block>>; WINDOW];
 /// A slot for `chunk`, if it exists and the window has room. With no chunk under way, this waits.
 fn next_slot(
     memory: &Arc<Memory>,
-    relay: &Relay,
+    pipeline: &Pipeline,
     chunk: usize,
     (finished, window): (usize, usize),
 ) -> Result<Option<Arc<Block>>> {
-    if chunk == relay.chunks() || chunk == finished + window {
+    if chunk == pipeline.chunks() || chunk == finished + window {
         Ok(None)
     } else if chunk == finished {
-        memory.slot(relay.range(chunk).len()).map(Some)
+        memory.slot(pipeline.range(chunk).len()).map(Some)
     } else {
-        memory.try_slot(relay.range(chunk).len())
+        memory.try_slot(pipeline.range(chunk).len())
     }
 }
 
 /// Queues a copy of `src`, and returns once it has been read.
 pub(crate) fn upload(timeline: &Arc<Timeline>, dst: Region<'_>, src: &[u8]) -> Result<()> {
-    timeline.admit(&[dst.access(true)])?;
+    timeline.check_operands(&[dst.access(true)])?;
     let memory = &dst.block.memory;
-    // SAFETY: `src` outlives the relay.
-    let relay = unsafe { Relay::new(memory, Host::Source(src.as_ptr() as Address), src.len()) };
-    let (_turn, mut slots) = (dst.take_turn(), Slots::default());
-    relay.share(|| {
+    // SAFETY: `src` outlives the pipeline.
+    let pipeline =
+        unsafe { Pipeline::new(memory, Host::Source(src.as_ptr() as Address), src.len()) };
+    let (_turn, mut slots) = (dst.lock_for_copy(), Slots::default());
+    pipeline.share(|| {
         let (mut opened, mut sent, mut backoff) = (0, 0, Backoff::default());
-        while sent < relay.chunks() {
-            if let Some(slot) = slots[sent % WINDOW].take_if(|_| relay.is_copied(sent)) {
-                let range = relay.range(sent);
+        while sent < pipeline.chunks() {
+            if let Some(slot) = slots[sent % WINDOW].take_if(|_| pipeline.is_copied(sent)) {
+                let range = pipeline.range(sent);
                 copy_once(
                     timeline,
                     dst.part(range.start, range.len()),
                     slot.region(range.len()),
-                    Recording::Now,
+                    EventTiming::Now,
                 )?;
                 sent += 1;
-            } else if let Some(slot) = next_slot(memory, &relay, opened, (sent, UPLOAD_WINDOW))? {
+            } else if let Some(slot) = next_slot(memory, &pipeline, opened, (sent, UPLOAD_WINDOW))?
+            {
                 // SAFETY: the chunk is the next, within the window, and `slots` holds its slot.
-                unsafe { relay.open(opened, slots[opened % WINDOW].insert(slot).address) };
+                unsafe { pipeline.open(opened, slots[opened % WINDOW].insert(slot).address) };
                 opened += 1;
             } else {
-                relay.work(&mut backoff);
+                pipeline.work(&mut backoff);
             }
         }
         Ok(())
@@ -78,23 +80,23 @@ pub(crate) fn upload_blocking(dst: Region<'_>, src: &[u8]) -> Result<()> {
         let name = format_args!("copy of {size} from host to device");
         // SAFETY: `dst` is declared, and `src` stays borrowed until the copy is done.
         let (count, ()) =
-            timeline.submit(Operation::named(&name), &mut [dst.access(true)], |queue| unsafe {
-                queue.copy(copy)
+            timeline.submit(Operation::named(&name), &mut [dst.access(true)], |raw| unsafe {
+                raw.copy(copy)
             })?;
         timeline.count_copy(route, src.len() as u64);
-        timeline.synchronize().inspect_err(|_| timeline.point(count).settle())
+        timeline.synchronize().inspect_err(|_| timeline.point(count).drain())
     })
 }
 
 pub(crate) fn download_blocking(dst: &mut [u8], src: Region<'_>) -> Result<()> {
     let memory = &src.block.memory;
-    // SAFETY: `dst` outlives the relay.
-    let relay =
-        unsafe { Relay::new(memory, Host::Destination(dst.as_mut_ptr() as Address), dst.len()) };
-    let (_turn, mut slots) = (src.take_turn(), Slots::default());
-    let is_single = relay.chunks() == 1;
+    // SAFETY: `dst` outlives the pipeline.
+    let pipeline =
+        unsafe { Pipeline::new(memory, Host::Destination(dst.as_mut_ptr() as Address), dst.len()) };
+    let (_turn, mut slots) = (src.lock_for_copy(), Slots::default());
+    let is_single = pipeline.chunks() == 1;
     if !is_single {
-        // One thread waits for the producer, without slots, and not the whole crew.
+        // One thread waits for the producer, without slots, and not the whole pool.
         src.block.history.wait(false)?;
     }
     let lead = |timeline: &Arc<Timeline>| {
@@ -108,8 +110,8 @@ pub(crate) fn download_blocking(dst: &mut [u8], src: Region<'_>) -> Result<()> {
                 timeline.point(count).is_done()
             }
         };
-        while copied < relay.chunks() {
-            if copied < opened && relay.is_copied(copied) {
+        while copied < pipeline.chunks() {
+            if copied < opened && pipeline.is_copied(copied) {
                 slots[copied % WINDOW] = None;
                 copied += 1;
             } else if opened < fetched
@@ -117,22 +119,22 @@ pub(crate) fn download_blocking(dst: &mut [u8], src: Region<'_>) -> Result<()> {
                 && has_arrived(arrivals[opened % WINDOW])?
             {
                 // SAFETY: the chunk is the next, within the window, and has arrived in a slot that `slots` holds.
-                unsafe { relay.open(opened, slot.address) };
+                unsafe { pipeline.open(opened, slot.address) };
                 opened += 1;
-            } else if let Some(slot) = next_slot(memory, &relay, fetched, (copied, WINDOW))? {
-                let (range, recording) = (
-                    relay.range(fetched),
-                    if is_single { Recording::Late } else { Recording::Now },
+            } else if let Some(slot) = next_slot(memory, &pipeline, fetched, (copied, WINDOW))? {
+                let (range, timing) = (
+                    pipeline.range(fetched),
+                    if is_single { EventTiming::Late } else { EventTiming::Now },
                 );
                 let slot = slots[fetched % WINDOW].insert(slot).region(range.len());
                 arrivals[fetched % WINDOW] =
-                    copy_once(timeline, slot, src.part(range.start, range.len()), recording)?;
+                    copy_once(timeline, slot, src.part(range.start, range.len()), timing)?;
                 fetched += 1;
             } else {
-                relay.work(&mut backoff);
+                pipeline.work(&mut backoff);
             }
         }
         Ok(())
     };
-    relay.share(|| memory.timelines.with_private(lead))
+    pipeline.share(|| memory.timelines.with_private(lead))
 }

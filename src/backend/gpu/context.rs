@@ -34,7 +34,7 @@ impl<T> Object<T> {
     }
 }
 
-pub(crate) struct Context {
+pub(crate) struct PrimaryContext {
     pub(crate) device: CUdevice,
     pub(crate) health: Arc<Health>,
     raw: Object<cust::sys::CUctx_st>,
@@ -54,7 +54,7 @@ impl Drop for Entered {
     }
 }
 
-impl Context {
+impl PrimaryContext {
     /// Retains the primary context, and makes a pool of our own that keeps its memory until a trim.
     pub(crate) fn retain(device: CUdevice, health: Arc<Health>) -> Result<Arc<Self>> {
         use cust::sys::*;
@@ -165,7 +165,7 @@ impl Context {
     }
 }
 
-impl Drop for Context {
+impl Drop for PrimaryContext {
     fn drop(&mut self) {
         if !self.pool.0.is_null() {
             // SAFETY: the pool is ours. The driver keeps it until its pending frees are done.

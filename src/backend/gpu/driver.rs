@@ -9,38 +9,38 @@ use cust::sys::{self, CUdevice, CUdevice_attribute, CUmemPool_attribute};
 
 use super::blas::epilogue::Epilogues;
 use super::blas::{self, Blas};
-use super::collective::{self, NcclLink};
+use super::collective::{self, NcclCommunicator};
 use super::components::{dotted, driver_version};
 use super::handle::PlainHandle;
 use super::vendor::nvrtc;
 use super::{attribute, ordinal};
-use crate::backend::gpu::context::{Context, Object};
-use crate::backend::gpu::module::CudaModule;
-use crate::backend::gpu::queue::{CudaQueue, CudaSignal};
+use crate::backend::gpu::context::{Object, PrimaryContext};
+use crate::backend::gpu::module::GpuModule;
+use crate::backend::gpu::stream::{GpuEvent, GpuStream};
 use crate::backend::gpu::vendor::status::cu;
 use crate::backend::{
-    Address, Capabilities, Closure, Driver, Function, GroupId, Handle, Health, Library, Link,
-    Membership, MemoryInfo, Module, Pinned, Queue, Signal,
+    Address, Capabilities, Closure, Driver, Function, GroupId, Handle, Health, Library, Membership,
+    MemoryInfo, Pinned, RawCommunicator, RawEvent, RawModule, RawStream,
 };
 use crate::error::{Error, Result};
 use crate::process::life;
 
-pub(crate) struct CudaDriver {
-    context: Arc<Context>,
+pub(crate) struct GpuDriver {
+    context: Arc<PrimaryContext>,
     capabilities: Capabilities,
     /// The driver's number for our priority 0. Its more urgent ones are lower.
     least_priority: i32,
     epilogues: Arc<Epilogues>,
 }
 
-impl CudaDriver {
+impl GpuDriver {
     pub(crate) fn open(device: CUdevice, health: Arc<Health>) -> Result<Self> {
         if attribute(device, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
             return Err(Error::unsupported(
                 "this GPU or driver has no stream-ordered memory pools",
             ));
         }
-        let context = Context::retain(device, health)?;
+        let context = PrimaryContext::retain(device, health)?;
         let (mut least_priority, mut greatest) = (0, 0);
         // SAFETY: the outputs are writable.
         context.call(|| unsafe {
@@ -74,7 +74,7 @@ impl CudaDriver {
     }
 }
 
-impl Driver for CudaDriver {
+impl Driver for GpuDriver {
     fn capabilities(&self) -> &Capabilities {
         &self.capabilities
     }
@@ -83,22 +83,22 @@ impl Driver for CudaDriver {
         Ok(Box::new(self.context.enter()?))
     }
 
-    fn halt(&self) {
+    fn synchronize_device(&self) {
         // SAFETY: it takes no arguments.
         _ = self.context.call(|| unsafe { cu!(cuCtxSynchronize()) });
     }
 
-    fn create_queue(&self, priority: u32) -> Result<Arc<dyn Queue>> {
-        Ok(Arc::new(CudaQueue::create(&self.context, self.least_priority - priority as i32)?))
+    fn create_stream(&self, priority: u32) -> Result<Arc<dyn RawStream>> {
+        Ok(Arc::new(GpuStream::create(&self.context, self.least_priority - priority as i32)?))
     }
 
-    unsafe fn borrow_queue(&self, raw: *mut c_void) -> Result<Arc<dyn Queue>> {
+    unsafe fn borrow_raw_stream(&self, raw: *mut c_void) -> Result<Arc<dyn RawStream>> {
         // SAFETY: the caller vouches for the stream.
-        Ok(Arc::new(unsafe { CudaQueue::borrow(&self.context, raw.cast()) }?))
+        Ok(Arc::new(unsafe { GpuStream::borrow(&self.context, raw.cast()) }?))
     }
 
-    fn create_signal(&self, timed: bool) -> Result<Box<dyn Signal>> {
-        Ok(Box::new(CudaSignal::create(&self.context, timed)?))
+    fn create_event(&self, timed: bool) -> Result<Box<dyn RawEvent>> {
+        Ok(Box::new(GpuEvent::create(&self.context, timed)?))
     }
 
     fn memory_info(&self) -> Result<MemoryInfo> {
@@ -124,7 +124,7 @@ impl Driver for CudaDriver {
             (ptr::null_mut(), sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP);
         // SAFETY: `pointer` is writable.
         self.context.call(|| unsafe { cu!(cuMemHostAlloc(&raw mut pointer, bytes, flags)) })?;
-        Ok(Box::new(CudaPinned { context: self.context.clone(), pointer: Object(pointer) }))
+        Ok(Box::new(GpuPinned { context: self.context.clone(), pointer: Object(pointer) }))
     }
 
     fn share_with(&self, peer: u32) -> Result<bool> {
@@ -163,9 +163,9 @@ impl Driver for CudaDriver {
         nvrtc::compile(self.context.device, source, options)
     }
 
-    unsafe fn load_module(&self, image: &[u8]) -> Result<Box<dyn Module>> {
+    unsafe fn load_module(&self, image: &[u8]) -> Result<Box<dyn RawModule>> {
         // SAFETY: the caller vouches for the image.
-        Ok(Box::new(unsafe { CudaModule::load(&self.context, image) }?))
+        Ok(Box::new(unsafe { GpuModule::load(&self.context, image) }?))
     }
 
     fn load_closure(&self, _name: &str, _body: Closure) -> Result<Box<dyn Function>> {
@@ -176,23 +176,23 @@ impl Driver for CudaDriver {
         collective::new_id(&self.context)
     }
 
-    fn join(&self, member: &Membership) -> Result<Option<Box<dyn Link>>> {
-        Ok(NcclLink::join(&self.context, member)?.map(|link| Box::new(link) as _))
+    fn join(&self, member: &Membership) -> Result<Option<Box<dyn RawCommunicator>>> {
+        Ok(NcclCommunicator::join(&self.context, member)?.map(|link| Box::new(link) as _))
     }
 }
 
-struct CudaPinned {
-    context: Arc<Context>,
+struct GpuPinned {
+    context: Arc<PrimaryContext>,
     pointer: Object<c_void>,
 }
 
-impl Pinned for CudaPinned {
+impl Pinned for GpuPinned {
     fn address(&self) -> Address {
         self.pointer.0 as Address
     }
 }
 
-impl Drop for CudaPinned {
+impl Drop for GpuPinned {
     fn drop(&mut self) {
         let pointer = self.pointer;
         self.context.destroy_outside_captures(move |context| {

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use super::blas::lt::Lt;
 use super::{blas, components};
-use crate::backend::gpu::context::{Context, Object};
+use crate::backend::gpu::context::{Object, PrimaryContext};
 use crate::backend::gpu::vendor::status::{failure, text_at};
 use crate::backend::loader::functions;
-use crate::backend::{GemmCall, Handle, Library, Queue, Touch};
+use crate::backend::{GemmCall, Handle, Library, RawAccess, RawStream};
 use crate::error::{Error, Result};
 
 type Raw = *mut c_void;
@@ -84,7 +84,7 @@ impl Api {
     }
 
     /// The libraries report a lack of memory under several codes, so any failure to create may be one.
-    fn check(&self, context: &Context, function: &'static str, code: i32) -> Result<()> {
+    fn check(&self, context: &PrimaryContext, function: &'static str, code: i32) -> Result<()> {
         if code == 0 {
             return Ok(());
         }
@@ -99,13 +99,13 @@ pub(crate) fn version(library: Library) -> Result<[i32; 3]> {
 }
 
 pub(crate) struct PlainHandle {
-    context: Arc<Context>,
+    context: Arc<PrimaryContext>,
     api: Api,
     raw: Object<c_void>,
 }
 
 impl PlainHandle {
-    pub(crate) fn create(context: &Arc<Context>, library: Library) -> Result<Self> {
+    pub(crate) fn create(context: &Arc<PrimaryContext>, library: Library) -> Result<Self> {
         let (api, mut raw) = (Api::of(library)?, ptr::null_mut());
         let _entered = context.enter()?;
         // SAFETY: `raw` is writable.
@@ -115,13 +115,17 @@ impl PlainHandle {
 }
 
 impl Handle for PlainHandle {
-    fn lend(&mut self, queue: &dyn Queue, _workspace: Option<Touch>) -> Result<*mut c_void> {
+    fn lend(
+        &mut self,
+        stream: &dyn RawStream,
+        _workspace: Option<RawAccess>,
+    ) -> Result<*mut c_void> {
         const POINTER_MODE_HOST: i32 = 0;
         let Self { context, api, raw } = self;
         let _entered = context.enter()?;
         if let Some((name, set_stream)) = api.set_stream {
             // SAFETY: the handle and the stream are alive.
-            api.check(context, name, unsafe { set_stream(raw.0, queue.raw()) })?;
+            api.check(context, name, unsafe { set_stream(raw.0, stream.raw()) })?;
         }
         if let Some((name, set_pointer_mode)) = api.set_pointer_mode {
             // SAFETY: the handle is alive.
@@ -132,9 +136,9 @@ impl Handle for PlainHandle {
 
     unsafe fn gemm(
         &mut self,
-        _queue: &dyn Queue,
+        _queue: &dyn RawStream,
         _call: &GemmCall,
-        _workspace: Touch,
+        _workspace: RawAccess,
     ) -> Result<()> {
         Err(Error::unsupported("GEMM through another handle than cuBLAS's"))
     }

@@ -10,7 +10,7 @@ mod context;
 mod driver;
 mod handle;
 mod module;
-mod queue;
+mod stream;
 mod vendor;
 
 use std::sync::Arc;
@@ -23,11 +23,11 @@ use super::{Driver, Health, Platform, Properties};
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::life;
 
-pub(crate) struct CudaPlatform {
+pub(crate) struct GpuPlatform {
     count: u32,
 }
 
-impl CudaPlatform {
+impl GpuPlatform {
     pub(crate) fn start() -> Result<Self> {
         let count = count_devices().map_err(|cause| {
             let visible = std::env::var_os("CUDA_VISIBLE_DEVICES");
@@ -98,7 +98,7 @@ fn uuid_text(uuid: CUuuid) -> String {
     format!("GPU-{}", groups.join("-"))
 }
 
-impl Platform for CudaPlatform {
+impl Platform for GpuPlatform {
     fn device_count(&self) -> u32 {
         self.count
     }
@@ -152,6 +152,6 @@ impl Platform for CudaPlatform {
     }
 
     fn open(&self, id: u32, health: Arc<Health>) -> Result<Box<dyn Driver>> {
-        Ok(Box::new(driver::CudaDriver::open(ordinal(id)?, health)?))
+        Ok(Box::new(driver::GpuDriver::open(ordinal(id)?, health)?))
     }
 }

@@ -7,18 +7,18 @@ use std::sync::Arc;
 use cust::sys::{self, CUdevice_attribute, CUfunction_attribute, CUjit_option};
 
 use super::attribute;
-use crate::backend::gpu::context::{Context, Object};
+use crate::backend::gpu::context::{Object, PrimaryContext};
 use crate::backend::gpu::vendor::status::{NOT_FOUND, OUT_OF_MEMORY, cu, text_in};
-use crate::backend::{Function, FunctionLimits, Module};
+use crate::backend::{Function, FunctionLimits, RawModule};
 use crate::error::{ErrorKind, Result};
 
-pub(crate) struct CudaModule {
-    context: Arc<Context>,
+pub(crate) struct GpuModule {
+    context: Arc<PrimaryContext>,
     raw: Object<sys::CUmod_st>,
 }
 
-impl CudaModule {
-    pub(crate) unsafe fn load(context: &Arc<Context>, image: &[u8]) -> Result<Self> {
+impl GpuModule {
+    pub(crate) unsafe fn load(context: &Arc<PrimaryContext>, image: &[u8]) -> Result<Self> {
         // PTX must end with a NUL, and an ELF file be aligned.
         let mut aligned = vec![0u64; image.len() / 8 + 1];
         bytemuck::cast_slice_mut(&mut aligned)[..image.len()].copy_from_slice(image);
@@ -51,7 +51,7 @@ impl CudaModule {
     }
 }
 
-impl Module for CudaModule {
+impl RawModule for GpuModule {
     fn function(&self, name: &str) -> Result<Box<dyn Function>> {
         use CUfunction_attribute::*;
         let not_found = || ErrorKind::KernelNotFound { name: name.to_owned() };
@@ -89,11 +89,11 @@ impl Module for CudaModule {
             dynamic
         };
         let limits = FunctionLimits { max_threads: max_threads as u32, max_shared_memory };
-        Ok(Box::new(CudaFunction { raw: Object(raw), limits }))
+        Ok(Box::new(GpuFunction { raw: Object(raw), limits }))
     }
 }
 
-impl Drop for CudaModule {
+impl Drop for GpuModule {
     fn drop(&mut self) {
         let raw = self.raw;
         self.context.destroy_outside_captures(move |context| {
@@ -103,12 +103,12 @@ impl Drop for CudaModule {
     }
 }
 
-pub(crate) struct CudaFunction {
+pub(crate) struct GpuFunction {
     pub(crate) raw: Object<sys::CUfunc_st>,
     limits: FunctionLimits,
 }
 
-impl Function for CudaFunction {
+impl Function for GpuFunction {
     fn limits(&self) -> FunctionLimits {
         self.limits
     }

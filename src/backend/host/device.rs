@@ -21,14 +21,14 @@ pub(super) struct HostDevice {
 /// The part of a device that its queued work needs.
 pub(super) struct Core {
     pub(super) health: Arc<Health>,
-    /// Held shared by running work, so that a halt can wait for it.
+    /// Held shared by running work, so that a wait for the whole device can wait for it.
     running: RwLock<()>,
 }
 
 impl Core {
     /// Runs `work` unless the device is lost. If it fails, the device is.
     pub(super) fn run(&self, work: impl FnOnce() -> Result<(), String>) {
-        // Skipped work must not queue up behind a halt.
+        // Skipped work must not queue up behind a wait for the whole device.
         let _running = (!self.health.is_lost()).then(|| self.running.read());
         if !self.health.is_lost()
             && let Err(cause) = work()
@@ -38,7 +38,7 @@ impl Core {
     }
 
     /// Waits for the work that is running.
-    pub(super) fn halt(&self) {
+    pub(super) fn synchronize_device(&self) {
         drop(self.running.write());
     }
 }

@@ -6,15 +6,16 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::collective::{self, HostLink};
+use super::collective::{self, HostCommunicator};
 use super::device::HostDevice;
+use super::event::{HostEvent, Recorded};
 use super::gemm;
 use super::kernel::HostFunction;
-use super::queue::HostQueue;
-use super::signal::{HostSignal, Recorded};
+use super::stream::HostStream;
 use crate::backend::{
     ALIGNMENT, Address, Capabilities, Closure, Driver, Function, GemmCall, GroupId, Handle,
-    Library, Link, Membership, MemoryInfo, Module, Pinned, Queue, Signal, Touch, own,
+    Library, Membership, MemoryInfo, Pinned, RawAccess, RawCommunicator, RawEvent, RawModule,
+    RawStream, own,
 };
 use crate::config::check::Live;
 use crate::error::{Error, Result};
@@ -51,22 +52,22 @@ impl Driver for HostDriver {
         Ok(Box::new(()))
     }
 
-    fn halt(&self) {
-        self.device.core.halt();
+    fn synchronize_device(&self) {
+        self.device.core.synchronize_device();
     }
 
-    fn create_queue(&self, _priority: u32) -> Result<Arc<dyn Queue>> {
+    fn create_stream(&self, _priority: u32) -> Result<Arc<dyn RawStream>> {
         self.device.call("create_stream")?;
-        Ok(Arc::new(HostQueue::new(self.device.clone())))
+        Ok(Arc::new(HostStream::new(self.device.clone())))
     }
 
-    unsafe fn borrow_queue(&self, _raw: *mut c_void) -> Result<Arc<dyn Queue>> {
+    unsafe fn borrow_raw_stream(&self, _raw: *mut c_void) -> Result<Arc<dyn RawStream>> {
         needs_gpu("foreign streams")
     }
 
-    fn create_signal(&self, timed: bool) -> Result<Box<dyn Signal>> {
+    fn create_event(&self, timed: bool) -> Result<Box<dyn RawEvent>> {
         self.device.call("create_event")?;
-        Ok(Box::new(HostSignal {
+        Ok(Box::new(HostEvent {
             device: self.device.clone(),
             timed,
             recorded: Mutex::new(Recorded::Never),
@@ -111,7 +112,7 @@ impl Driver for HostDriver {
         needs_gpu("CUDA compiler; use Kernel::from_closure")
     }
 
-    unsafe fn load_module(&self, _image: &[u8]) -> Result<Box<dyn Module>> {
+    unsafe fn load_module(&self, _image: &[u8]) -> Result<Box<dyn RawModule>> {
         needs_gpu("modules; use Kernel::from_closure")
     }
 
@@ -123,9 +124,9 @@ impl Driver for HostDriver {
         self.device.call("new_group_id").map(|()| collective::new_id())
     }
 
-    fn join(&self, member: &Membership) -> Result<Option<Box<dyn Link>>> {
+    fn join(&self, member: &Membership) -> Result<Option<Box<dyn RawCommunicator>>> {
         self.device.call("join")?;
-        Ok(HostLink::join(&self.device, member)?.map(|link| Box::new(link) as _))
+        Ok(HostCommunicator::join(&self.device, member)?.map(|link| Box::new(link) as _))
     }
 }
 
@@ -146,14 +147,23 @@ struct HostBlas {
 }
 
 impl Handle for HostBlas {
-    fn lend(&mut self, _queue: &dyn Queue, _workspace: Option<Touch>) -> Result<*mut c_void> {
+    fn lend(
+        &mut self,
+        _queue: &dyn RawStream,
+        _workspace: Option<RawAccess>,
+    ) -> Result<*mut c_void> {
         needs_gpu("cuBLAS handle")
     }
 
-    unsafe fn gemm(&mut self, queue: &dyn Queue, call: &GemmCall, workspace: Touch) -> Result<()> {
-        let (call, mut touches) = (*call, call.touches());
-        touches.push(workspace);
-        own::<HostQueue>(queue).submit("gemm", "gemm", &touches, move || {
+    unsafe fn gemm(
+        &mut self,
+        stream: &dyn RawStream,
+        call: &GemmCall,
+        workspace: RawAccess,
+    ) -> Result<()> {
+        let (call, mut accesses) = (*call, call.accesses());
+        accesses.push(workspace);
+        own::<HostStream>(stream).submit("gemm", "gemm", &accesses, move || {
             // SAFETY: the caller vouches for the operands while this runs.
             unsafe { gemm::run(&call) };
             Ok(())

@@ -7,7 +7,7 @@ use std::{fmt, slice};
 use bytemuck::Pod;
 
 use super::{MAX_SHARED_MEMORY, MAX_THREADS};
-use crate::backend::{Arguments, Closure, Function, FunctionLimits, Grid, Touch};
+use crate::backend::{Arguments, Closure, Function, FunctionLimits, Grid, RawAccess};
 use crate::error::{Error, Result};
 use crate::process::entry::{self, Contained, named};
 
@@ -96,8 +96,8 @@ impl HostCall<'_> {
     }
 
     fn buffer<T>(&self, index: usize, write: bool) -> Result<(*mut T, usize)> {
-        let found = self.args.buffers().nth(index).flatten().filter(|touch| touch.write == write);
-        let Some(Touch { address, bytes, .. }) = found else {
+        let found = self.args.buffers().nth(index).flatten().filter(|access| access.write == write);
+        let Some(RawAccess { address, bytes, .. }) = found else {
             let role = if write { "written" } else { "read" };
             return Err(Error::invalid(format!("argument {index} was not named as {role}")));
         };

@@ -1,18 +1,18 @@
 //! The host backend: devices made of threads and host memory.
 //!
-//! Each stream is a [`lane::Lane`] of work with a thread of its own, so a missing wait shows here as
-//! it does on a GPU. In checking mode the lanes have no threads, and [`check`] runs them.
+//! Each stream is a [`worker::Worker`] of work with a thread of its own, so a missing wait shows here as
+//! it does on a GPU. In checking mode the workers have no threads, and [`check`] runs them.
 
 mod check;
 mod collective;
 mod device;
 mod driver;
+mod event;
 mod gemm;
 mod kernel;
-mod lane;
 mod memory;
-mod queue;
-mod signal;
+mod stream;
+mod worker;
 
 use std::num::NonZero;
 use std::sync::Arc;

@@ -9,7 +9,7 @@ use std::panic::Location;
 use bytemuck::{Pod, Zeroable};
 
 use self::plan::{PASS_THREADS, PRODUCT_THREADS, Plan, SHARED_BYTES};
-use crate::backend::{Address, Arguments, Builtin, GemmCall, Grid, Pattern, Queue, Scalars};
+use crate::backend::{Address, Arguments, Builtin, GemmCall, Grid, Pattern, RawStream, Scalars};
 use crate::config::Backend;
 use crate::error::{ErrorKind, Result};
 use crate::memory::{OwnedBlock, Region};
@@ -63,8 +63,11 @@ impl<'a> Split<'a> {
         place: &'static Location<'static>,
     ) -> Result<Option<Self>> {
         let core = stream.core();
-        let planned = match (core.open.settings.backend, core.open.properties.compute_capability) {
-            (Backend::Cuda, (9, 0)) => Plan::new(&call.shape, &core.open.properties),
+        let planned = match (
+            core.context.settings.backend,
+            core.context.properties.compute_capability,
+        ) {
+            (Backend::Cuda, (9, 0)) => Plan::new(&call.shape, &core.context.properties),
             (backend, (major, minor)) => {
                 core.split_kernels.get_or_init(|| {
                     log::warn!("split products are computed in full: they need compute capability 9.0, and this {backend} device has {major}.{minor}");
@@ -107,8 +110,8 @@ impl<'a> Split<'a> {
     }
 
     /// # Safety
-    /// As for [`Queue`], for the operands of `call` and the scratch memory.
-    pub(super) unsafe fn issue(&self, queue: &dyn Queue, call: &GemmCall) -> Result<()> {
+    /// As for [`RawStream`], for the operands of `call` and the scratch memory.
+    pub(super) unsafe fn issue(&self, raw: &dyn RawStream, call: &GemmCall) -> Result<()> {
         let (shape, plan) = (&call.shape, &self.plan);
         let [measure, split, product] = [0, 1, 2].map(|at| &*self.kernels.functions[at]);
         let pass = Grid::new([plan.patches, 1, 1], [PASS_THREADS, 1, 1]);
@@ -154,11 +157,11 @@ impl<'a> Split<'a> {
             // SAFETY: these are the kernels' arguments. They stay within the operands, and within the
             // scratch memory that the plan lays out.
             unsafe {
-                queue.fill(a_info, plan.info_bytes() / 4, Pattern::Four(0))?;
-                queue.launch(measure, &pass, &arguments)?;
-                queue.launch(split, &pass, &arguments)?;
+                raw.fill(a_info, plan.info_bytes() / 4, Pattern::Four(0))?;
+                raw.launch(measure, &pass, &arguments)?;
+                raw.launch(split, &pass, &arguments)?;
                 arguments.push_value(bytemuck::bytes_of(&c));
-                queue.launch(product, &tiles, &arguments)?;
+                raw.launch(product, &tiles, &arguments)?;
             }
         }
         Ok(())
@@ -172,8 +175,8 @@ fn compile(core: &DeviceCore) -> Option<Builtin> {
         "-default-device",
         &format!("-DSHARED_BYTES={SHARED_BYTES}"),
     ];
-    log::debug!("device {}: compiling the kernels for split products", core.open.id());
-    let (driver, names) = (&core.open.driver, ["measure", "split", "product"]);
+    log::debug!("device {}: compiling the kernels for split products", core.context.id());
+    let (driver, names) = (&core.context.driver, ["measure", "split", "product"]);
     let compiled = driver.compile(SOURCE, &options).and_then(|image| {
         // SAFETY: the image is the compiler's output.
         core.memory.with_recovery(|| Builtin::new(unsafe { driver.load_module(&image) }?, &names))

@@ -21,7 +21,7 @@ use self::abi::{DEVICE_CPU, DEVICE_CUDA, DataType, Deletion, Header, Tensor};
 use crate::config::Backend;
 use crate::error::{Error, Rejected, Result};
 use crate::memory::{DeviceBuffer, DeviceSlice};
-use crate::order::{Operation, Recording};
+use crate::order::{EventTiming, Operation};
 use crate::process::entry::{self, api};
 use crate::stream::Stream;
 
@@ -46,7 +46,7 @@ element!(0: i8, i16, i32, i64; 1: u8, u16, u32, u64; 2: f16, f32, f64; 4: bf16);
 
 /// DLPack's device type and id for a stream's device.
 fn device_of(stream: &Stream) -> (i32, i32) {
-    let device = &stream.timeline().device;
+    let device = &stream.timeline().context;
     match device.settings.backend {
         Backend::Cuda => (DEVICE_CUDA, device.id() as i32),
         Backend::Host => (DEVICE_CPU, 0),
@@ -146,7 +146,7 @@ struct Loan<T: Pod> {
 
 /// Counts the consumer's work so far as a write of `slice`, behind all of ours.
 fn hand_over<T: Pod>(slice: &DeviceSlice<T>, consumer: &Stream) -> Result<()> {
-    let operation = Operation::named(&"DLPack").recorded(Recording::Now);
+    let operation = Operation::named(&"DLPack").recorded(EventTiming::Now);
     consumer.timeline().sequence(operation, &mut [slice.region().access(true)]).map(drop)
 }
 
@@ -154,7 +154,7 @@ impl<T: Pod> Drop for Loan<T> {
     fn drop(&mut self) {
         // After a release the consumer's stream is no longer ours to name, but may still have work.
         if hand_over(&self.buffer, &self.consumer).is_err() {
-            self.consumer.timeline().device.driver.halt();
+            self.consumer.timeline().context.driver.synchronize_device();
         }
     }
 }

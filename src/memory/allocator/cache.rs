@@ -69,7 +69,7 @@ impl Cache {
             in_use: memory.peak_in_use.part(),
             cached: memory.peak_cached.part(),
             clock: 0,
-            most: memory.device.properties.total_memory / CACHED_SHARE,
+            most: memory.context.properties.total_memory / CACHED_SHARE,
         });
         let cache = Arc::new(Self { memory, timeline, state });
         cache.memory.register(&cache);
@@ -111,8 +111,8 @@ impl Cache {
         bytes: usize,
         place: &'static Location<'static>,
     ) -> Result<OwnedBlock> {
-        let device = &self.memory.device;
-        device.health.check()?;
+        let context = &self.memory.context;
+        context.health.check()?;
         let bytes = size_class(bytes);
         let mut state = self.state.lock();
         let (block, is_reused) = match state.take(bytes, |class| class.home.pop()) {
@@ -124,7 +124,7 @@ impl Cache {
         self.memory.trace();
         block.history.tag.iter().for_each(|tag| tag.reuse(place));
         let block = OwnedBlock::new(block);
-        if let Some(poison) = device.poison().filter(|_| is_reused) {
+        if let Some(poison) = context.poison().filter(|_| is_reused) {
             self.poison(&block, poison)?;
         }
         Ok(block)
@@ -133,9 +133,9 @@ impl Cache {
     #[cold]
     fn poison(&self, block: &Arc<Block>, poison: u8) -> Result<()> {
         let accesses = &mut [Access::new(block, true)];
-        let done = self.timeline.submit(Operation::named(&"poison"), accesses, |queue| {
+        let done = self.timeline.submit(Operation::named(&"poison"), accesses, |raw| {
             // SAFETY: the range is the block, which is declared as written.
-            unsafe { queue.fill(block.address, block.bytes, Pattern::One(poison)) }
+            unsafe { raw.fill(block.address, block.bytes, Pattern::One(poison)) }
         });
         done.map(drop)
     }
@@ -162,7 +162,7 @@ impl Cache {
         });
         let Some(block) = oldest else { return Ok(None) };
         let mut is_done = true;
-        for point in block.history.come_home() {
+        for point in block.history.pending_elsewhere() {
             is_done = is_done && point.is_done()?;
         }
         if !is_done && count < MAX_AWAY {
@@ -170,7 +170,7 @@ impl Cache {
             return Ok(None);
         }
         self.timeline.sequence(Operation::named(&"reuse"), &mut [Access::new(&block, true)])?;
-        block.history.come_home();
+        block.history.pending_elsewhere();
         Ok(Some(block))
     }
 
@@ -194,9 +194,9 @@ impl Cache {
         block.history.tag.iter().for_each(|tag| tag.retire());
         #[cold]
         fn is_still_away(history: &History) -> bool {
-            let away = history.come_home();
+            let away = history.pending_elsewhere();
             // A failure here shows again when the block is reused or freed.
-            away.iter().for_each(|point| _ = point.pin_down());
+            away.iter().for_each(|point| _ = point.request_event());
             !away.is_empty()
         }
         let is_away = block.history.has_left_home() && is_still_away(&block.history);

@@ -11,21 +11,21 @@ use bytesize::ByteSize;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::backend::{Address, Queue};
-use crate::context::OpenDevice;
+use crate::backend::{Address, RawStream};
+use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::memory::allocator::cache::Cache;
 use crate::memory::allocator::peak::Peak;
 use crate::memory::buffer::block::Block;
 use crate::memory::pinned::arena::{Arena, Purpose};
 use crate::memory::pinned::pinner::Pinner;
-use crate::order::{Operation, Point, Timeline, Timelines};
+use crate::order::{Operation, Point, Registry, Timeline};
 use crate::process::entry;
 use crate::trace::Tag;
 
 pub(crate) struct Memory {
-    pub(crate) device: Arc<OpenDevice>,
-    pub(crate) timelines: Timelines,
+    pub(crate) context: Arc<Context>,
+    pub(crate) timelines: Registry,
     pub(crate) limit: u64,
     pub(crate) peak_in_use: Arc<Peak>,
     pub(crate) peak_cached: Arc<Peak>,
@@ -47,12 +47,12 @@ pub(crate) struct Ledger {
 }
 
 impl Memory {
-    pub(crate) fn new(device: Arc<OpenDevice>) -> Result<Arc<Self>> {
-        let total = device.properties.total_memory;
-        let (pinner, half) = (Pinner::new(device.clone()), device.settings.pinned_limit / 2);
+    pub(crate) fn new(context: Arc<Context>) -> Result<Arc<Self>> {
+        let total = context.properties.total_memory;
+        let (pinner, half) = (Pinner::new(context.clone()), context.settings.pinned_limit / 2);
         Ok(Arc::new(Self {
-            timelines: Timelines::new(device.clone())?,
-            limit: device.settings.memory_limit.map_or(total, |limit| limit.min(total)),
+            timelines: Registry::new(context.clone())?,
+            limit: context.settings.memory_limit.map_or(total, |limit| limit.min(total)),
             peak_in_use: Arc::default(),
             peak_cached: Arc::default(),
             staging: Arena::new(pinner.clone(), half),
@@ -61,14 +61,14 @@ impl Memory {
             ledger: Mutex::default(),
             caches: Mutex::default(),
             peers: Mutex::default(),
-            device,
+            context,
         }))
     }
 
     pub(crate) fn arena(&self, purpose: Purpose) -> &Arena {
         match purpose {
             Purpose::Staging => &self.staging,
-            Purpose::Lent => &self.lent,
+            Purpose::User => &self.lent,
         }
     }
 
@@ -92,13 +92,13 @@ impl Memory {
     ) -> Result<(Address, Point)> {
         let bytes = tag.bytes as u64;
         let attempt = || {
-            self.book(tag)?;
+            self.reserve(tag)?;
             let size = ByteSize(bytes);
             let name = format_args!("alloc of {size}");
             let done =
-                timeline.submit(Operation::named(&name), &mut [], |queue| queue.alloc(tag.bytes));
+                timeline.submit(Operation::named(&name), &mut [], |raw| raw.alloc(tag.bytes));
             done.map(|(count, address)| (address, timeline.point(count)))
-                .inspect_err(|_| self.unbook(tag))
+                .inspect_err(|_| self.unreserve(tag))
         };
         if bytes > self.limit {
             return Err(self.out_of_memory(bytes));
@@ -109,7 +109,7 @@ impl Memory {
         })
     }
 
-    fn book(&self, tag: &Arc<Tag>) -> Result<()> {
+    fn reserve(&self, tag: &Arc<Tag>) -> Result<()> {
         let mut ledger = self.ledger.lock();
         let held = ledger.held + tag.bytes as u64;
         if held > self.limit {
@@ -120,12 +120,12 @@ impl Memory {
         if held > ledger.peak {
             ledger.peak = held;
             drop(ledger);
-            log::debug!("device {}: the pool grows to {}", self.device.id(), ByteSize(held));
+            log::debug!("device {}: the pool grows to {}", self.context.id(), ByteSize(held));
         }
         Ok(())
     }
 
-    fn unbook(&self, tag: &Arc<Tag>) {
+    fn unreserve(&self, tag: &Arc<Tag>) {
         let mut ledger = self.ledger.lock();
         ledger.held -= tag.bytes as u64;
         ledger.tags.remove(&Arc::as_ptr(tag).addr());
@@ -143,7 +143,7 @@ impl Memory {
             if self.empty_caches() == 0 && round > 0 {
                 break;
             }
-            log::warn!("device {}: {error}; emptied the caches, and will retry", self.device.id());
+            log::warn!("device {}: {error}; emptied the caches, and will retry", self.context.id());
             self.return_freed()?;
             result = attempt();
         }
@@ -155,7 +155,7 @@ impl Memory {
     }
 
     fn return_freed(&self) -> Result<()> {
-        self.timelines.wait_for_frees().and(self.device.driver.trim())
+        self.timelines.wait_for_frees().and(self.context.driver.trim())
     }
 
     /// Returns all memory that nothing uses, pinned memory too, to the system.
@@ -169,23 +169,24 @@ impl Memory {
     /// Hands `block` to the driver, behind all its uses.
     pub(crate) fn free(&self, block: &Block, home: &Arc<Timeline>) {
         // SAFETY: the block has no owner left, and the free is ordered after its history.
-        let free = |queue: &dyn Queue| unsafe { queue.free(block.address) };
+        let free = |raw: &dyn RawStream| unsafe { raw.free(block.address) };
         let on = |timeline: &Arc<Timeline>| timeline.submit_free(&block.history, free);
-        let janitor = &self.timelines.janitor;
+        let free_stream = &self.timelines.free_stream;
         // The home stream is never made to wait for another one just to free.
-        let is_home = !block.history.has_left_home() || block.history.come_home().is_empty();
+        let is_home =
+            !block.history.has_left_home() || block.history.pending_elsewhere().is_empty();
         let is_freed = is_home && on(home).is_ok();
-        if !is_freed && on(janitor).is_err() {
-            block.history.settle();
-            if let Err(error) = on(janitor) {
-                self.device.abandon("free a buffer", &error);
+        if !is_freed && on(free_stream).is_err() {
+            block.history.drain();
+            if let Err(error) = on(free_stream) {
+                self.context.abandon("free a buffer", &error);
                 log::error!("a drop could not return {}: {error}", ByteSize(block.bytes as u64));
             }
         }
-        block.history.tag.iter().for_each(|tag| self.unbook(tag));
+        block.history.tag.iter().for_each(|tag| self.unreserve(tag));
         self.trace();
         // Nothing will allocate from a released device's pool again.
-        if self.device.health.is_released() && self.caches.lock().is_empty() {
+        if self.context.health.is_released() && self.caches.lock().is_empty() {
             _ = self.return_freed();
         }
     }
@@ -196,11 +197,11 @@ impl Memory {
         if let Some(&is_shared) = peers.get(&peer) {
             return Ok(is_shared);
         }
-        let is_shared = self.device.driver.share_with(peer)?;
+        let is_shared = self.context.driver.share_with(peer)?;
         if !is_shared {
             log::warn!(
                 "device {peer} cannot reach device {}: copies go through the host",
-                self.device.id()
+                self.context.id()
             );
         }
         Ok(*peers.entry(peer).or_insert(is_shared))

@@ -15,9 +15,9 @@ impl Memory {
     pub(crate) fn trace(&self) {
         #[cold]
         fn show(memory: &Memory) {
-            memory.device.recorder().inspect(|recorder| recorder.memory(|| memory.usage()));
+            memory.context.recorder().inspect(|recorder| recorder.memory(|| memory.usage()));
         }
-        if self.device.is_observed() {
+        if self.context.is_observed() {
             show(self);
         }
     }
@@ -42,12 +42,13 @@ impl Memory {
 
     #[cold]
     pub(crate) fn out_of_memory(&self, requested: u64) -> Error {
-        let free = match self.device.driver.trim().and_then(|()| self.device.driver.memory_info()) {
+        let free = match self.context.driver.trim().and_then(|()| self.context.driver.memory_info())
+        {
             Ok(info) => info.free,
             Err(error) => return error,
         };
         let ((in_use, cached), largest) = (self.usage(), self.largest());
-        let (device, limit) = (self.device.id(), self.limit);
+        let (device, limit) = (self.context.id(), self.limit);
         ErrorKind::OutOfMemory { device, requested, in_use, cached, free, limit, largest }.into()
     }
 }

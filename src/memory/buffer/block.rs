@@ -8,7 +8,7 @@ use std::sync::atomic::{self, Ordering::Acquire};
 
 use parking_lot::MutexGuard;
 
-use crate::backend::{Address, Touch};
+use crate::backend::{Address, RawAccess};
 use crate::memory::allocator::Memory;
 use crate::memory::allocator::cache::Cache;
 use crate::memory::pinned::arena::Purpose;
@@ -45,7 +45,7 @@ impl Block {
         place: Option<&'static Location<'static>>,
     ) -> Arc<Self> {
         let tag = place.map(|place| Arc::new(Tag::new(bytes, place)));
-        let history = History::new(memory.device.clone(), tag);
+        let history = History::new(memory.context.clone(), tag);
         Arc::new(Self { history, memory: memory.clone(), address, bytes, is_pinned, origin })
     }
 
@@ -73,7 +73,7 @@ impl Drop for Block {
                     self.history.pending(true),
                 );
             }
-            Origin::Owner(_) => self.history.settle(),
+            Origin::Owner(_) => self.history.drain(),
         }
     }
 }
@@ -131,8 +131,8 @@ impl<'a> Region<'a> {
     }
 
     #[inline]
-    pub(crate) fn touch(self, write: bool) -> Touch {
-        Touch { address: self.address, bytes: self.bytes, write }
+    pub(crate) fn raw_access(self, write: bool) -> RawAccess {
+        RawAccess { address: self.address, bytes: self.bytes, write }
     }
 
     pub(crate) fn part(self, offset: usize, bytes: usize) -> Self {
@@ -142,7 +142,7 @@ impl<'a> Region<'a> {
 
     /// Keeps replays out of a copy that takes several operations. Only a graph can reach a block
     /// that is borrowed, so others need no lock.
-    pub(crate) fn take_turn(self) -> Option<MutexGuard<'a, ()>> {
+    pub(crate) fn lock_for_copy(self) -> Option<MutexGuard<'a, ()>> {
         (Arc::strong_count(self.block) > 1).then(|| self.block.history.turn.lock())
     }
 }

@@ -83,7 +83,7 @@ impl<T: Pod> DeviceSlice<T> {
 
     /// The id of the device that the memory was allocated for.
     pub fn device_id(&self) -> u32 {
-        self.span.block.history.device.id()
+        self.span.block.history.context.id()
     }
 
     /// Names the whole buffer in logs and errors.

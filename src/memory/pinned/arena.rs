@@ -25,7 +25,7 @@ const BUSY_BYTES: usize = 12 << 20;
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
     Staging,
-    Lent,
+    User,
 }
 
 type Points = SmallVec<[Point; 2]>;
@@ -76,13 +76,13 @@ impl Arena {
         state.slabs.insert(address, slab);
         state.join(address + bytes, size - bytes);
         drop(state);
-        log::debug!("device {}: pinned {} more", self.pinner.device.id(), ByteSize(size as u64));
+        log::debug!("device {}: pinned {} more", self.pinner.context.id(), ByteSize(size as u64));
         Ok(Some(address))
     }
 
     pub(crate) fn give_back(&self, address: Address, bytes: usize, pending: Points) {
         // A failure here shows again when the range is reclaimed.
-        pending.iter().for_each(|point| _ = point.pin_down());
+        pending.iter().for_each(|point| _ = point.request_event());
         let mut state = self.state.lock();
         match pending.is_empty() {
             true => state.join(address, bytes),
@@ -110,7 +110,7 @@ impl Arena {
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        self.state.get_mut().in_flight.iter().flat_map(|range| &range.2).for_each(Point::settle);
+        self.state.get_mut().in_flight.iter().flat_map(|range| &range.2).for_each(Point::drain);
     }
 }
 
@@ -118,13 +118,13 @@ impl Drop for Arena {
 fn reclaim(state: &mut MutexGuard<'_, State>) -> Result<()> {
     let mut points: Vec<Point> =
         state.in_flight.iter().flat_map(|range| &range.2).cloned().collect();
-    let mut settled = Vec::new();
+    let mut drained = Vec::new();
     MutexGuard::unlocked(state, || -> Result<()> {
         points.sort_by_key(|point| (point.timeline.id, point.count));
         for stream in points.chunk_by(|a, b| a.timeline.id == b.timeline.id) {
             if let Some(last) = stream.last().filter(|last| last.is_lost()) {
-                last.settle();
-                settled.push(last.clone());
+                last.drain();
+                drained.push(last.clone());
                 continue;
             }
             // Asking marks the points that have passed.
@@ -135,7 +135,7 @@ fn reclaim(state: &mut MutexGuard<'_, State>) -> Result<()> {
     let is_over = |point: &Point| {
         let covers =
             |last: &Point| last.timeline.id == point.timeline.id && last.count >= point.count;
-        point.has_passed() || settled.iter().any(covers)
+        point.has_passed() || drained.iter().any(covers)
     };
     for range in std::mem::take(&mut state.in_flight) {
         match range.2.iter().all(is_over) {
@@ -189,7 +189,7 @@ impl Memory {
         patient: bool,
         place: Option<&'static Location<'static>>,
     ) -> Result<Option<Arc<Block>>> {
-        self.device.health.check()?;
+        self.context.health.check()?;
         let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
         let block = |address| {
             Block::outside_pool(self, (address, bytes), true, Origin::Arena(purpose), place)
@@ -216,11 +216,11 @@ impl Memory {
     }
 
     /// Pinned memory for a user to hold, if the limit allows.
-    pub(crate) fn lend_pinned(
+    pub(crate) fn alloc_for_user(
         self: &Arc<Self>,
         bytes: usize,
         place: Option<&'static Location<'static>>,
     ) -> Result<Option<Arc<Block>>> {
-        self.take_pinned(Purpose::Lent, bytes, false, place)
+        self.take_pinned(Purpose::User, bytes, false, place)
     }
 }

@@ -45,7 +45,7 @@ impl<T: Pod> PinnedBuffer<T> {
         place: &'static Location<'static>,
     ) -> Result<Self> {
         let bytes = byte_len::<T>(len)?;
-        let block = match memory.lend_pinned(bytes, Some(place))? {
+        let block = match memory.alloc_for_user(bytes, Some(place))? {
             Some(block) => block,
             None => {
                 let pinned = memory.pinner.pin(bytes.max(1))?;

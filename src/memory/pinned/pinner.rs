@@ -5,18 +5,18 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::backend::{Address, Pinned};
-use crate::context::OpenDevice;
+use crate::context::Context;
 use crate::error::Result;
 
 pub(crate) struct Pinner {
-    pub(crate) device: Arc<OpenDevice>,
+    pub(crate) context: Arc<Context>,
     /// The bytes that are pinned, and the most that were.
     totals: Mutex<(u64, u64)>,
 }
 
 impl Pinner {
-    pub(crate) fn new(device: Arc<OpenDevice>) -> Arc<Self> {
-        Arc::new(Self { device, totals: Mutex::default() })
+    pub(crate) fn new(context: Arc<Context>) -> Arc<Self> {
+        Arc::new(Self { context, totals: Mutex::default() })
     }
 
     pub(crate) fn totals(&self) -> (u64, u64) {
@@ -24,7 +24,7 @@ impl Pinner {
     }
 
     pub(crate) fn pin(self: &Arc<Self>, bytes: usize) -> Result<Slab> {
-        let memory = self.device.driver.alloc_pinned(bytes)?;
+        let memory = self.context.driver.alloc_pinned(bytes)?;
         let (now, peak) = &mut *self.totals.lock();
         *now += bytes as u64;
         *peak = (*peak).max(*now);

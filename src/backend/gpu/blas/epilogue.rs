@@ -5,22 +5,22 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::backend::gpu::context::Context;
-use crate::backend::gpu::module::CudaModule;
+use crate::backend::gpu::context::PrimaryContext;
+use crate::backend::gpu::module::GpuModule;
 use crate::backend::gpu::vendor::nvrtc;
-use crate::backend::{Arguments, Builtin, ElementType, GemmCall, Grid, Queue};
+use crate::backend::{Arguments, Builtin, ElementType, GemmCall, Grid, RawStream};
 use crate::error::Result;
 
 /// A device's kernels, each compiled on first need.
 pub(crate) struct Epilogues {
-    context: Arc<Context>,
+    context: Arc<PrimaryContext>,
     compiled: Mutex<FxHashMap<ElementType, Arc<Epilogue>>>,
 }
 
 pub(crate) struct Epilogue(Builtin);
 
 impl Epilogues {
-    pub(crate) fn new(context: Arc<Context>) -> Self {
+    pub(crate) fn new(context: Arc<PrimaryContext>) -> Self {
         Self { context, compiled: Mutex::default() }
     }
 
@@ -35,7 +35,7 @@ impl Epilogues {
         let define = format!("-D{element:?}").to_ascii_uppercase();
         let image = nvrtc::compile(self.context.device, include_str!("epilogue.cu"), &[&define])?;
         // SAFETY: the image is the compiler's output.
-        let module = unsafe { CudaModule::load(&self.context, &image) }?;
+        let module = unsafe { GpuModule::load(&self.context, &image) }?;
         let epilogue = Arc::new(Epilogue(Builtin::new(Box::new(module), &["epilogue"])?));
         Ok(compiled.entry(element).or_insert(epilogue).clone())
     }
@@ -43,8 +43,8 @@ impl Epilogues {
 
 impl Epilogue {
     /// # Safety
-    /// As for [`Queue`], for the result and the bias of `call`.
-    pub(crate) unsafe fn run(&self, queue: &dyn Queue, call: &GemmCall) -> Result<()> {
+    /// As for [`RawStream`], for the result and the bias of `call`.
+    pub(crate) unsafe fn run(&self, stream: &dyn RawStream, call: &GemmCall) -> Result<()> {
         let shape = &call.shape;
         let mut arguments = Arguments::default();
         for value in
@@ -55,6 +55,6 @@ impl Epilogue {
         shape.epilogue_codes().iter().for_each(|value| arguments.push_value(&value.to_ne_bytes()));
         let grid = Grid::linear((shape.batch * shape.m * shape.n).min(1 << 22));
         // SAFETY: these are the kernel's arguments, and it touches only the result and the bias.
-        unsafe { queue.launch(&*self.0.functions[0], &grid, &arguments) }
+        unsafe { stream.launch(&*self.0.functions[0], &grid, &arguments) }
     }
 }

@@ -6,10 +6,12 @@ use std::ptr;
 use rustc_hash::FxHashMap;
 
 use super::{check, types, with_scalars};
-use crate::backend::gpu::context::{Context, Object};
-use crate::backend::gpu::queue::CudaQueue;
+use crate::backend::gpu::context::{Object, PrimaryContext};
+use crate::backend::gpu::stream::GpuStream;
 use crate::backend::loader::functions;
-use crate::backend::{Activation, Bias, ElementType, GemmCall, GemmShape, Operand, Scalars, Touch};
+use crate::backend::{
+    Activation, Bias, ElementType, GemmCall, GemmShape, Operand, RawAccess, Scalars,
+};
 use crate::error::Result;
 
 type Raw = *mut c_void;
@@ -72,7 +74,7 @@ struct Descriptor {
 
 impl Descriptor {
     fn new(
-        context: &Context,
+        context: &PrimaryContext,
         create: impl FnOnce(*mut Raw) -> i32,
         set: Set,
         destroy: unsafe extern "C" fn(Raw) -> i32,
@@ -82,7 +84,7 @@ impl Descriptor {
         Ok(Self { raw: Object(raw), set, destroy })
     }
 
-    fn set<T>(&self, context: &Context, attribute: i32, value: T) -> Result<()> {
+    fn set<T>(&self, context: &PrimaryContext, attribute: i32, value: T) -> Result<()> {
         // SAFETY: the descriptor is alive, and cuBLASLt checks the size against the attribute's.
         let code = unsafe {
             (self.set)(self.raw.0, attribute, ptr::from_ref(&value).cast(), size_of::<T>())
@@ -131,7 +133,7 @@ impl Plan {
     /// `None` if cuBLASLt has no kernel for it.
     unsafe fn find(
         lt: &Lt,
-        context: &Context,
+        context: &PrimaryContext,
         handle: Raw,
         call: &GemmCall,
         workspace: usize,
@@ -244,11 +246,11 @@ impl Plans {
     /// As for [`Handle::gemm`](crate::backend::Handle::gemm), with the context current.
     pub(crate) unsafe fn run(
         &mut self,
-        context: &Context,
+        context: &PrimaryContext,
         handle: Raw,
-        queue: &CudaQueue,
+        stream: &GpuStream,
         call: &GemmCall,
-        workspace: Touch,
+        workspace: RawAccess,
     ) -> Result<bool> {
         if call.shape.k == 0 || call.shape.bias == Some(Bias::PerRow) {
             return Ok(false);
@@ -289,7 +291,7 @@ impl Plans {
                 algorithm,
                 scratch,
                 workspace.bytes,
-                queue.raw.0.cast(),
+                stream.raw.0.cast(),
             )
         });
         if code == NOT_SUPPORTED {

@@ -12,11 +12,11 @@ use cublas_sys::{cublasAtomicsMode_t, cublasHandle_t, cublasOperation_t, cublasP
 use self::epilogue::Epilogues;
 use self::lt::Plans;
 use super::components;
-use crate::backend::gpu::context::{Context, Object};
-use crate::backend::gpu::queue::CudaQueue;
+use crate::backend::gpu::context::{Object, PrimaryContext};
+use crate::backend::gpu::stream::GpuStream;
 use crate::backend::gpu::vendor::status::{failure, text_at};
 use crate::backend::{
-    ElementType, GemmCall, GemmShape, Handle, Operand, Queue, Scalars, Touch, own,
+    ElementType, GemmCall, GemmShape, Handle, Operand, RawAccess, RawStream, Scalars, own,
 };
 use crate::config::Precision;
 use crate::error::Result;
@@ -74,7 +74,7 @@ pub(crate) fn version() -> [i32; 3] {
 }
 
 #[inline]
-pub(crate) fn check(context: &Context, function: &'static str, code: i32) -> Result<()> {
+pub(crate) fn check(context: &PrimaryContext, function: &'static str, code: i32) -> Result<()> {
     if code == 0 {
         return Ok(());
     }
@@ -128,13 +128,13 @@ pub(crate) fn with_scalars<R>(call: &GemmCall, issue: impl FnOnce([*const c_void
 #[derive(Clone, Copy, PartialEq)]
 struct Binding {
     stream: u64,
-    workspace: Option<Touch>,
+    workspace: Option<RawAccess>,
     device_scalars: bool,
     math: i32,
 }
 
 pub(crate) struct Blas {
-    context: Arc<Context>,
+    context: Arc<PrimaryContext>,
     raw: Object<cublas_sys::Struct_cublasContext>,
     /// `None` if unknown, as after a lease.
     binding: Option<Binding>,
@@ -143,7 +143,10 @@ pub(crate) struct Blas {
 }
 
 impl Blas {
-    pub(crate) fn create(context: &Arc<Context>, epilogues: &Arc<Epilogues>) -> Result<Self> {
+    pub(crate) fn create(
+        context: &Arc<PrimaryContext>,
+        epilogues: &Arc<Epilogues>,
+    ) -> Result<Self> {
         let (_entered, mut raw) = (context.enter()?, ptr::null_mut());
         // SAFETY: `raw` is writable.
         unsafe { blas!(context, cublas_sys::cublasCreate_v2(&mut raw)) }?;
@@ -153,12 +156,12 @@ impl Blas {
 
     fn bind(
         &mut self,
-        queue: &CudaQueue,
-        workspace: Option<Touch>,
+        stream: &GpuStream,
+        workspace: Option<RawAccess>,
         device_scalars: bool,
         math: i32,
     ) -> Result<()> {
-        let binding = Binding { stream: queue.serial, workspace, device_scalars, math };
+        let binding = Binding { stream: stream.serial, workspace, device_scalars, math };
         if self.binding.take() != Some(binding) {
             let (context, raw) = (&self.context, self.raw.0);
             let pointers = match device_scalars {
@@ -168,8 +171,8 @@ impl Blas {
             // SAFETY: the handle and the stream are alive. The workspace is used only by work that is
             // queued while it is leased. Setting the stream resets it, so it comes second.
             unsafe {
-                blas!(context, cublas_sys::cublasSetStream_v2(raw, queue.raw.0.cast()))?;
-                if let Some(Touch { address, bytes, .. }) = workspace {
+                blas!(context, cublas_sys::cublasSetStream_v2(raw, stream.raw.0.cast()))?;
+                if let Some(RawAccess { address, bytes, .. }) = workspace {
                     blas!(context, cublasSetWorkspace_v2(raw, address as _, bytes))?;
                 }
                 blas!(context, cublas_sys::cublasSetPointerMode_v2(raw, pointers))?;
@@ -191,9 +194,9 @@ impl Blas {
     /// The product without bias and activation. cuBLAS is column-major, so it computes cᵀ = bᵀ * aᵀ.
     unsafe fn product(
         &mut self,
-        queue: &CudaQueue,
+        stream: &GpuStream,
         call: &GemmCall,
-        workspace: Touch,
+        workspace: RawAccess,
     ) -> Result<()> {
         let shape = &call.shape;
         let math = if shape.element.size() == 2 {
@@ -201,7 +204,7 @@ impl Blas {
         } else {
             DEFAULT_MATH
         };
-        self.bind(queue, Some(workspace), matches!(call.scalars, Scalars::Device { .. }), math)?;
+        self.bind(stream, Some(workspace), matches!(call.scalars, Scalars::Device { .. }), math)?;
         let operation = |operand: Operand| match operand.transposed {
             true => cublasOperation_t::CUBLAS_OP_T,
             false => cublasOperation_t::CUBLAS_OP_N,
@@ -270,15 +273,24 @@ impl Blas {
 }
 
 impl Handle for Blas {
-    fn lend(&mut self, queue: &dyn Queue, workspace: Option<Touch>) -> Result<*mut c_void> {
+    fn lend(
+        &mut self,
+        stream: &dyn RawStream,
+        workspace: Option<RawAccess>,
+    ) -> Result<*mut c_void> {
         let _entered = self.context.enter()?;
-        self.bind(own(queue), workspace, false, DEFAULT_MATH)?;
+        self.bind(own(stream), workspace, false, DEFAULT_MATH)?;
         self.binding = None;
         Ok(self.raw.0.cast())
     }
 
-    unsafe fn gemm(&mut self, queue: &dyn Queue, call: &GemmCall, workspace: Touch) -> Result<()> {
-        let (_entered, queue) = (self.context.enter()?, own::<CudaQueue>(queue));
+    unsafe fn gemm(
+        &mut self,
+        stream: &dyn RawStream,
+        call: &GemmCall,
+        workspace: RawAccess,
+    ) -> Result<()> {
+        let (_entered, stream) = (self.context.enter()?, own::<GpuStream>(stream));
         let has_epilogue = call.shape.bias.is_some() || call.shape.activation.is_some();
         let GemmShape { m, n, k, batch, .. } = call.shape;
         let is_small = (m * n * batch).saturating_mul(k) <= SMALL_PRODUCT;
@@ -286,15 +298,15 @@ impl Handle for Blas {
         unsafe {
             // A cuBLAS handle serves as a cuBLASLt handle too.
             if (has_epilogue || is_small)
-                && self.plans.run(&self.context, self.raw.0.cast(), queue, call, workspace)?
+                && self.plans.run(&self.context, self.raw.0.cast(), stream, call, workspace)?
             {
                 return Ok(());
             }
             // Found first, so that a failure leaves c as it was.
             let epilogue =
                 has_epilogue.then(|| self.epilogues.get(call.shape.element)).transpose()?;
-            self.product(queue, call, workspace)?;
-            epilogue.map_or(Ok(()), |epilogue| epilogue.run(queue, call))
+            self.product(stream, call, workspace)?;
+            epilogue.map_or(Ok(()), |epilogue| epilogue.run(stream, call))
         }
     }
 }

@@ -6,9 +6,9 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use self::pair::Pair;
-use crate::backend::gpu::context::Context;
+use crate::backend::gpu::context::PrimaryContext;
 use crate::backend::gpu::vendor::nccl::{BYTES, Nccl, Raw, UniqueId, codes};
-use crate::backend::{Collective, CollectiveCall, GroupId, Link, Membership, Queue};
+use crate::backend::{Collective, CollectiveCall, GroupId, Membership, RawCommunicator, RawStream};
 use crate::error::{Error, Result};
 use crate::process::{self, life};
 
@@ -22,7 +22,7 @@ pub(crate) fn version() -> Result<[i32; 3]> {
     Ok([code / 10000, code / 100 % 100, code % 100])
 }
 
-pub(crate) fn new_id(context: &Context) -> Result<GroupId> {
+pub(crate) fn new_id(context: &PrimaryContext) -> Result<GroupId> {
     let (nccl, _entered, mut id) = (Nccl::get()?, context.enter()?, UniqueId([0; 128]));
     // SAFETY: `id` is writable.
     nccl.check("ncclGetUniqueId", unsafe { (nccl.ncclGetUniqueId)(&mut id) })?;
@@ -39,14 +39,14 @@ fn end_within(limit: Duration, ending: impl FnOnce() + Send + 'static) -> Result
     Ok(())
 }
 
-pub(crate) struct NcclLink {
-    context: Arc<Context>,
+pub(crate) struct NcclCommunicator {
+    context: Arc<PrimaryContext>,
     pair: Arc<Pair>,
     limit: Duration,
 }
 
-impl NcclLink {
-    pub(crate) fn join(context: &Arc<Context>, member: &Membership) -> Result<Option<Self>> {
+impl NcclCommunicator {
+    pub(crate) fn join(context: &Arc<PrimaryContext>, member: &Membership) -> Result<Option<Self>> {
         // NCCL's ids hold a socket's address after eight bytes. It would report others as its own fault.
         let family = i32::from(u16::from_ne_bytes([member.id[8], member.id[9]]));
         if ![libc::AF_INET, libc::AF_INET6].contains(&family) {
@@ -65,12 +65,12 @@ impl NcclLink {
     }
 }
 
-impl Link for NcclLink {
-    unsafe fn issue(&self, queue: &dyn Queue, call: &CollectiveCall) -> Result<()> {
+impl RawCommunicator for NcclCommunicator {
+    unsafe fn issue(&self, stream: &dyn RawStream, call: &CollectiveCall) -> Result<()> {
         let (nccl, worker) = (self.pair.nccl, self.pair.worker.lock());
         // An abort comes after the loss of the device, so this also finds a worker that has ended.
         self.context.health.check_not_lost()?;
-        let (_entered, comm, stream) = (self.context.enter()?, worker.0, queue.raw());
+        let (_entered, comm, stream) = (self.context.enter()?, worker.0, stream.raw());
         let (input, output) = (call.input.address as Raw, call.output.address as Raw);
         let (sent, received) = (call.input.bytes, call.output.bytes);
         macro_rules! call {

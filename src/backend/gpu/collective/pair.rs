@@ -3,9 +3,9 @@
 //! # Note [Two communicators]
 //!
 //! Only a non-blocking communicator may be aborted while it waits on the host, but it starts a thread
-//! for every call. So the ranks join through a non-blocking one, the leash, and split from it a
+//! for every call. So the ranks join through a non-blocking control communicator, and split from it a
 //! blocking one that does the work. The two share their resources, among them the flag that an abort
-//! raises. Aborting the leash thus frees a thread that is stuck in the other, which is then aborted
+//! raises. Aborting the control communicator thus frees a thread that is stuck in the other, which is then aborted
 //! with no thread inside it, as NCCL requires.
 
 use std::ffi::c_void;
@@ -24,16 +24,16 @@ use crate::process::life;
 /// Each is null before it is made and after it has ended.
 pub(crate) struct Pair {
     pub(crate) nccl: &'static Nccl,
-    leash: Mutex<Object<c_void>>,
+    control: Mutex<Object<c_void>>,
     pub(crate) worker: Mutex<Object<c_void>>,
-    /// Where NCCL's own thread puts the worker, at any time until the leash has ended.
+    /// Where NCCL's own thread puts the worker, at any time until the control communicator has ended.
     delivered: AtomicPtr<c_void>,
 }
 
 impl Pair {
     pub(crate) fn new(nccl: &'static Nccl) -> Self {
-        let [leash, worker] = [(); 2].map(|()| Mutex::new(Object(ptr::null_mut())));
-        Self { nccl, leash, worker, delivered: AtomicPtr::default() }
+        let [control, worker] = [(); 2].map(|()| Mutex::new(Object(ptr::null_mut())));
+        Self { nccl, control, worker, delivered: AtomicPtr::default() }
     }
 
     fn end(&self, (name, end): (&'static str, unsafe extern "C" fn(Raw) -> i32)) {
@@ -46,7 +46,7 @@ impl Pair {
             }
         };
         // Each lock is held to the end, so that a second caller returns only once that is reached.
-        end(&mut self.leash.lock().0);
+        end(&mut self.control.lock().0);
         end(&mut self.worker.lock().0);
         end(&mut self.delivered.swap(ptr::null_mut(), Acquire));
     }
@@ -62,27 +62,27 @@ impl Pair {
 
     /// False if the time runs out.
     pub(crate) fn join(&self, member: &Membership) -> Result<bool> {
-        let (nccl, start, mut leash) = (self.nccl, Instant::now(), self.leash.lock());
+        let (nccl, start, mut control) = (self.nccl, Instant::now(), self.control.lock());
         let is_late = || start.elapsed() > member.limit || !life::is_running();
         let (rank, size, id) = (member.rank as i32, member.size as i32, UniqueId(member.id));
         let (mut nonblocking, mut blocking) = (Options::new(false), Options::new(true));
         // A call may report success while it is still in progress.
-        let finish = |name, code, leash| {
-            // SAFETY: the leash is ours, and its lock is held.
+        let finish = |name, code, control| {
+            // SAFETY: the control communicator is ours, and its lock is held.
             unsafe {
-                nccl.finish((name, if code == 0 { IN_PROGRESS } else { code }), leash, is_late)
+                nccl.finish((name, if code == 0 { IN_PROGRESS } else { code }), control, is_late)
             }
         };
         // SAFETY: the outputs outlive the calls' progress, and the options are read at once.
         unsafe {
             let code =
-                (nccl.ncclCommInitRankConfig)(&mut leash.0, size, id, rank, &mut nonblocking);
-            if !finish("ncclCommInitRankConfig", code, leash.0)? {
+                (nccl.ncclCommInitRankConfig)(&mut control.0, size, id, rank, &mut nonblocking);
+            if !finish("ncclCommInitRankConfig", code, control.0)? {
                 return Ok(false);
             }
             let code =
-                (nccl.ncclCommSplit)(leash.0, 0, rank, self.delivered.as_ptr(), &mut blocking);
-            if !finish("ncclCommSplit", code, leash.0)? {
+                (nccl.ncclCommSplit)(control.0, 0, rank, self.delivered.as_ptr(), &mut blocking);
+            if !finish("ncclCommSplit", code, control.0)? {
                 return Ok(false);
             }
         }

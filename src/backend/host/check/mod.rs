@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 pub(super) use races::{Clock, Detector};
 
 use self::schedule::Schedule;
-use super::lane::Position;
+use super::event::Moment;
 use super::memory::Allocation;
-use super::signal::Moment;
+use super::worker::Position;
 use crate::backend::Address;
 use crate::config::check::Checker;
 use crate::error::Result;
@@ -49,9 +49,9 @@ impl Checking {
         }
     }
 
-    /// Notes that a lane has new work, and runs it up to `backlog`.
+    /// Notes that a worker has new work, and runs it up to `backlog`.
     pub(super) fn pushed(&self, backlog: &Position) {
-        self.schedule.activate(&backlog.lane);
+        self.schedule.activate(&backlog.worker);
         self.schedule.finish(backlog);
     }
 
@@ -59,9 +59,9 @@ impl Checking {
         self.schedule.expect_callback(position)
     }
 
-    /// Runs one item of any lane that is ready, and tells whether there was one.
-    pub(super) fn stir(&self) -> bool {
-        self.schedule.stir()
+    /// Runs one command of any worker that is ready, and tells whether there was one.
+    pub(super) fn run_any(&self) -> bool {
+        self.schedule.run_any()
     }
 
     pub(super) fn poll(&self, moment: &Moment) -> bool {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::backend::{Address, Touch};
+use crate::backend::{Address, RawAccess};
 
 /// For each stream, how many of its operations come before some moment.
 #[derive(Clone, Default)]
@@ -99,20 +99,20 @@ impl Detector {
         &mut self,
         stream: u64,
         name: &str,
-        touches: &[Touch],
+        accesses: &[RawAccess],
     ) -> Result<(), String> {
         let count = self.clocks.entry(stream).or_default().0.entry(stream).or_default();
         *count += 1;
         let operation = Arc::new(Operation { name: name.to_owned(), stream, count: *count });
-        touches.iter().try_for_each(|touch| self.access(&operation, touch))
+        accesses.iter().try_for_each(|access| self.access(&operation, access))
     }
 
-    fn access(&mut self, operation: &Arc<Operation>, touch: &Touch) -> Result<(), String> {
-        let range = touch.address..touch.address + touch.bytes;
+    fn access(&mut self, operation: &Arc<Operation>, access: &RawAccess) -> Result<(), String> {
+        let range = access.address..access.address + access.bytes;
         self.cover(range.start, range.end);
         let (clock, observed) = (&self.clocks[&operation.stream], &self.observed);
         let is_ordered = |earlier: &Operation| clock.covers(earlier) || observed.covers(earlier);
-        let verb = if touch.write { "writes" } else { "reads" };
+        let verb = if access.write { "writes" } else { "reads" };
         for (start, segment) in self.segments.range_mut(range) {
             let report = |problem: &str, earlier: &Operation, did: &str| {
                 let bytes = segment.end - start;
@@ -127,7 +127,7 @@ impl Detector {
                     return Err(report("race", write, "writes, with no wait between them"));
                 }
             }
-            if touch.write {
+            if access.write {
                 if let Some(read) = segment.reads.iter().find(|read| !is_ordered(read)) {
                     return Err(report("race", read, "reads, with no wait between them"));
                 }
@@ -170,8 +170,8 @@ impl Detector {
 mod tests {
     use super::*;
 
-    const READ: Touch = Touch { address: 100, bytes: 50, write: false };
-    const WRITE: Touch = Touch { address: 140, bytes: 50, write: true };
+    const READ: RawAccess = RawAccess { address: 100, bytes: 50, write: false };
+    const WRITE: RawAccess = RawAccess { address: 140, bytes: 50, write: true };
 
     #[test]
     fn unordered_conflicts_name_both_operations() {
@@ -190,7 +190,7 @@ mod tests {
         detector.operation(1, "a", &[READ]).unwrap();
         assert_eq!(detector.operation(2, "b", &[READ]), Ok(()));
         assert_eq!(
-            detector.operation(3, "c", &[Touch::write(150, 8), Touch::write(92, 8)]),
+            detector.operation(3, "c", &[RawAccess::write(150, 8), RawAccess::write(92, 8)]),
             Ok(())
         );
     }
@@ -200,11 +200,11 @@ mod tests {
         let mut detector = Detector::default();
         detector.operation(1, "early", &[WRITE]).unwrap();
         let event = detector.clock(1);
-        detector.operation(1, "late", &[Touch::write(500, 4)]).unwrap();
+        detector.operation(1, "late", &[RawAccess::write(500, 4)]).unwrap();
         detector.wait(2, &event);
         detector.wait(3, &detector.clock(2));
         assert_eq!(detector.operation(3, "reader", &[READ]), Ok(()));
-        assert!(detector.operation(3, "reader", &[Touch::read(500, 4)]).is_err());
+        assert!(detector.operation(3, "reader", &[RawAccess::read(500, 4)]).is_err());
     }
 
     #[test]

@@ -1,14 +1,14 @@
 //! Runs queued work only when something waits for it, in an order drawn from a seed.
 //!
-//! A waiter runs its own lane and what that lane waits for, so a consumer that lacks a wait overtakes
-//! its producer. By the seed, steps of other lanes are mixed in.
+//! A waiter runs its own worker and what that worker waits for, so a consumer that lacks a wait overtakes
+//! its producer. By the seed, steps of other workers are mixed in.
 //!
 //! Callbacks are the exception, as a program may block in one or wait for one by its own means. Each
 //! runs on a thread, and is waited for only during [`PATIENCE`]. One that nothing waits for is run
 //! once the program has left the backend alone for that long, or after [`MOST_DELAYS`] times as long
 //! if it never does. Only then does timing affect the order.
 //!
-//! A lane that waits for other ranks makes all of their work run, in any order.
+//! A worker that waits for other ranks makes all of their work run, in any order.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -18,8 +18,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::super::collective::Meeting;
-use super::super::lane::{Head, Item, Lane, Position};
+use super::super::collective::Rendezvous;
+use super::super::worker::{Command, Head, Position, Worker};
 use crate::error::Result;
 use crate::process;
 
@@ -32,9 +32,9 @@ pub(super) struct Schedule {
 
 struct State {
     random: Rng,
-    /// The chance, in 8, that a step is followed by one of an unrelated lane.
+    /// The chance, in 8, that a step is followed by one of an unrelated worker.
     mixing: u8,
-    active: Vec<Arc<Lane>>,
+    active: Vec<Arc<Worker>>,
     callbacks: VecDeque<Position>,
     is_watched: bool,
     was_visited: bool,
@@ -56,11 +56,11 @@ impl Schedule {
         state
     }
 
-    pub(super) fn activate(&self, lane: &Arc<Lane>) {
+    pub(super) fn activate(&self, worker: &Arc<Worker>) {
         let mut state = self.visit();
-        if !state.active.iter().any(|active| Arc::ptr_eq(active, lane)) {
-            state.active.retain(|lane| !matches!(lane.head(), Head::Empty));
-            state.active.push(lane.clone());
+        if !state.active.iter().any(|active| Arc::ptr_eq(active, worker)) {
+            state.active.retain(|worker| !matches!(worker.head(), Head::Empty));
+            state.active.push(worker.clone());
         }
     }
 
@@ -71,7 +71,7 @@ impl Schedule {
                 MutexGuard::unlocked(&mut state, || match obstacle {
                     Obstacle::Callback(running) => running.wait(),
                     // A rank that queues its call in the meantime posts nothing until it is run.
-                    Obstacle::Ranks(meeting) => meeting.wait_for(Duration::from_millis(1)),
+                    Obstacle::Ranks(rendezvous) => rendezvous.wait_for(Duration::from_millis(1)),
                 });
             }
         }
@@ -88,11 +88,11 @@ impl Schedule {
         target.is_done()
     }
 
-    pub(super) fn stir(&self) -> bool {
+    pub(super) fn run_any(&self) -> bool {
         let mut state = self.state.lock();
-        let is_ready = |lane: &&Arc<Lane>| matches!(lane.head(), Head::Ready);
+        let is_ready = |worker: &&Arc<Worker>| matches!(worker.head(), Head::Ready);
         let ready: Vec<_> = state.active.iter().filter(is_ready).cloned().collect();
-        state.random.choice(ready).map(|lane| step(&mut state, lane)).is_some()
+        state.random.choice(ready).map(|worker| step(&mut state, worker)).is_some()
     }
 
     pub(super) fn expect_callback(self: &Arc<Self>, position: Position) -> Result<()> {
@@ -111,15 +111,15 @@ impl Schedule {
 impl Drop for Schedule {
     /// Lanes that wait for each other would keep each other alive.
     fn drop(&mut self) {
-        for lane in &self.state.get_mut().active {
-            while lane.pop().is_some() {}
+        for worker in &self.state.get_mut().active {
+            while worker.pop().is_some() {}
         }
     }
 }
 
 enum Obstacle {
     Callback(Position),
-    Ranks(Arc<Meeting>),
+    Ranks(Arc<Rendezvous>),
 }
 
 /// Takes one step towards `target`, or gives what stands in the way.
@@ -127,40 +127,40 @@ fn advance(state: &mut MutexGuard<'_, State>, target: &Position) -> Option<Obsta
     if state.random.u8(..8) < state.mixing && !state.active.is_empty() {
         let count = state.active.len() as u64;
         let index = state.random.u64(..count) as usize;
-        let lane = state.active[index].clone();
-        if matches!(lane.head(), Head::Ready) {
-            step(state, lane);
+        let worker = state.active[index].clone();
+        if matches!(worker.head(), Head::Ready) {
+            step(state, worker);
             return None;
         }
     }
-    let mut lane = target.lane.clone();
+    let mut worker = target.worker.clone();
     loop {
-        match lane.head() {
-            Head::Waiting(awaited) => lane = awaited.lane,
+        match worker.head() {
+            Head::Waiting(awaited) => worker = awaited.worker,
             Head::Running(running) => return Some(Obstacle::Callback(running)),
-            Head::Meeting(meeting) => {
-                MutexGuard::unlocked(state, || meeting.hasten());
-                return (!meeting.is_over()).then_some(Obstacle::Ranks(meeting));
+            Head::Rendezvous(rendezvous) => {
+                MutexGuard::unlocked(state, || rendezvous.run_ranks());
+                return (!rendezvous.is_over()).then_some(Obstacle::Ranks(rendezvous));
             }
             Head::Ready | Head::Empty => break,
         }
     }
-    step(state, lane);
+    step(state, worker);
     None
 }
 
-fn step(state: &mut MutexGuard<'_, State>, lane: Arc<Lane>) {
-    match lane.pop() {
-        Some(item @ Item::Callback(_)) => {
-            let Head::Running(running) = lane.head() else {
-                unreachable!("an item was just popped")
+fn step(state: &mut MutexGuard<'_, State>, worker: Arc<Worker>) {
+    match worker.pop() {
+        Some(command @ Command::Callback(_)) => {
+            let Head::Running(running) = worker.head() else {
+                unreachable!("a command was just popped")
             };
-            match process::spawn("callback", move || lane.execute(item)) {
+            match process::spawn("callback", move || worker.execute(command)) {
                 Ok(()) => MutexGuard::unlocked(state, || running.wait_for(PATIENCE)),
-                Err(error) => running.lane.fail(error.to_string()),
+                Err(error) => running.worker.fail(error.to_string()),
             }
         }
-        Some(item) => lane.execute(item),
+        Some(command) => worker.execute(command),
         None => {}
     }
 }

@@ -4,33 +4,35 @@
 //! writes its output from them. Every call waits for all that take part, a send too, which is the
 //! most that NCCL may do: a program that could deadlock there does so here.
 
-mod hub;
+mod group;
 mod reduce;
 
 use std::slice;
 use std::sync::Arc;
 
-pub(super) use hub::{Meeting, new_id};
+pub(super) use group::{Rendezvous, new_id};
 
-use self::hub::{Hub, Letter, Topic};
+use self::group::{Group, Message, Topic};
 use super::device::HostDevice;
-use super::queue::HostQueue;
-use crate::backend::{Collective, CollectiveCall, Link, Membership, Queue, Touch, own};
+use super::stream::HostStream;
+use crate::backend::{
+    Collective, CollectiveCall, Membership, RawAccess, RawCommunicator, RawStream, own,
+};
 use crate::config::check::Live;
 use crate::error::Result;
 
-pub(super) struct HostLink {
-    hub: Arc<Hub>,
+pub(super) struct HostCommunicator {
+    group: Arc<Group>,
     rank: u32,
     size: u32,
     _live: Option<Live>,
 }
 
-impl HostLink {
+impl HostCommunicator {
     pub(super) fn join(device: &HostDevice, member: &Membership) -> Result<Option<Self>> {
         let Membership { rank, size, .. } = *member;
-        let link = |hub| Self { hub, rank, size, _live: device.count("communicator") };
-        Ok(Hub::join(member, device.checking.as_ref())?.map(link))
+        let link = |group| Self { group, rank, size, _live: device.count("communicator") };
+        Ok(Group::join(member, device.checking.as_ref())?.map(link))
     }
 
     /// The ranks that a call posts to and those that it waits for, with the topics.
@@ -45,25 +47,25 @@ impl HostLink {
     }
 }
 
-impl Link for HostLink {
-    unsafe fn issue(&self, queue: &dyn Queue, call: &CollectiveCall) -> Result<()> {
-        let (queue, rank, CollectiveCall { kind, input, output }) =
-            (own::<HostQueue>(queue), self.rank, *call);
-        let [addressees, senders] = self.partners(kind);
-        let hub = self.hub.clone();
-        queue.submit("collective", "collective", &[input], move || {
+impl RawCommunicator for HostCommunicator {
+    unsafe fn issue(&self, stream: &dyn RawStream, call: &CollectiveCall) -> Result<()> {
+        let (stream, rank, CollectiveCall { kind, input, output }) =
+            (own::<HostStream>(stream), self.rank, *call);
+        let [receivers, senders] = self.partners(kind);
+        let group = self.group.clone();
+        stream.submit("collective", "collective", &[input], move || {
             // SAFETY: the caller vouches for the input while this runs.
-            hub.post(rank, &addressees, unsafe { copy_of(input) }?);
+            group.post(rank, &receivers, unsafe { copy_of(input) }?);
             Ok(())
         })?;
-        let meeting = Arc::new(Meeting { hub: self.hub.clone(), rank, senders });
-        queue.meet(meeting.clone())?;
-        queue.submit("collective", "collective", &[output], move || {
-            let letters = meeting.collect()?;
+        let rendezvous = Arc::new(Rendezvous { group: self.group.clone(), rank, senders });
+        stream.wait_for_ranks(rendezvous.clone())?;
+        stream.submit("collective", "collective", &[output], move || {
+            let messages = rendezvous.collect()?;
             // SAFETY: the caller vouches for the output while this runs.
             let output =
                 unsafe { slice::from_raw_parts_mut(output.address as *mut u8, output.bytes) };
-            deliver(kind, rank, &letters, output);
+            deliver(kind, rank, &messages, output);
             Ok(())
         })
     }
@@ -74,15 +76,15 @@ impl Link for HostLink {
     }
 
     fn abort(&self) {
-        self.hub.leave(self.rank);
+        self.group.leave(self.rank);
     }
 
     fn close(&self) {
-        self.hub.leave(self.rank);
+        self.group.leave(self.rank);
     }
 }
 
-unsafe fn copy_of(input: Touch) -> Result<Letter, String> {
+unsafe fn copy_of(input: RawAccess) -> Result<Message, String> {
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(input.bytes).map_err(|cause| format!("a collective: {cause}"))?;
     // SAFETY: the caller vouches for the range.
@@ -90,21 +92,21 @@ unsafe fn copy_of(input: Touch) -> Result<Letter, String> {
     Ok(Arc::new(bytes))
 }
 
-/// Writes a rank's output from the letters that it has waited for.
-fn deliver(kind: Collective, rank: u32, letters: &[Letter], output: &mut [u8]) {
+/// Writes a rank's output from the messages that it has waited for.
+fn deliver(kind: Collective, rank: u32, messages: &[Message], output: &mut [u8]) {
     match kind {
         Collective::AllReduce(number, reduction) => {
-            reduce::run((number, reduction), letters, 0, output)
+            reduce::run((number, reduction), messages, 0, output)
         }
         Collective::ReduceScatter(number, reduction) => {
-            reduce::run((number, reduction), letters, rank as usize * output.len(), output);
+            reduce::run((number, reduction), messages, rank as usize * output.len(), output);
         }
-        Collective::Broadcast { root } => output.copy_from_slice(&letters[root as usize]),
+        Collective::Broadcast { root } => output.copy_from_slice(&messages[root as usize]),
         Collective::AllGather => {
-            let parts = output.chunks_mut(letters[0].len().max(1));
-            parts.zip(letters).for_each(|(part, letter)| part.copy_from_slice(letter));
+            let parts = output.chunks_mut(messages[0].len().max(1));
+            parts.zip(messages).for_each(|(part, message)| part.copy_from_slice(message));
         }
-        Collective::Transfer { from: Some(_), .. } => output.copy_from_slice(&letters[0]),
+        Collective::Transfer { from: Some(_), .. } => output.copy_from_slice(&messages[0]),
         Collective::Transfer { from: None, .. } => {}
     }
 }

@@ -3,25 +3,25 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use super::hub::Letter;
+use super::group::Message;
 use crate::backend::{NumberType, Reduction};
 
-/// Sets `output` to the reduction of the letters' elements from the byte `offset` on.
+/// Sets `output` to the reduction of the messages' elements from the byte `offset` on.
 pub(super) fn run(
     (number, reduction): (NumberType, Reduction),
-    letters: &[Letter],
+    messages: &[Message],
     offset: usize,
     output: &mut [u8],
 ) {
     macro_rules! integer {
         ($type:ty) => {
-            each::<$type>(letters, offset, output, |values| match reduction {
+            each::<$type>(messages, offset, output, |values| match reduction {
                 Reduction::Sum => values.fold(0, <$type>::wrapping_add),
                 Reduction::Product => values.fold(1, <$type>::wrapping_mul),
                 Reduction::Min => values.fold(<$type>::MAX, <$type>::min),
                 Reduction::Max => values.fold(<$type>::MIN, <$type>::max),
                 Reduction::Mean => {
-                    (i128::from(values.fold(0, <$type>::wrapping_add)) / letters.len() as i128)
+                    (i128::from(values.fold(0, <$type>::wrapping_add)) / messages.len() as i128)
                         as $type
                 }
             })
@@ -29,14 +29,14 @@ pub(super) fn run(
     }
     macro_rules! float {
         ($type:ty, $narrow:expr) => {
-            each::<$type>(letters, offset, output, |values| {
+            each::<$type>(messages, offset, output, |values| {
                 let values = values.map(f64::from);
                 $narrow(match reduction {
                     Reduction::Sum => values.sum(),
                     Reduction::Product => values.product(),
                     Reduction::Min => values.fold(f64::NAN, f64::min),
                     Reduction::Max => values.fold(f64::NAN, f64::max),
-                    Reduction::Mean => values.sum::<f64>() / letters.len() as f64,
+                    Reduction::Mean => values.sum::<f64>() / messages.len() as f64,
                 })
             })
         };
@@ -56,14 +56,14 @@ pub(super) fn run(
 }
 
 fn each<T: Pod>(
-    letters: &[Letter],
+    messages: &[Message],
     offset: usize,
     output: &mut [u8],
     combine: impl Fn(&mut dyn Iterator<Item = T>) -> T,
 ) {
     let size = size_of::<T>();
     for (start, result) in (offset..).step_by(size).zip(output.chunks_exact_mut(size)) {
-        let read = |letter: &Letter| bytemuck::pod_read_unaligned(&letter[start..start + size]);
-        result.copy_from_slice(bytemuck::bytes_of(&combine(&mut letters.iter().map(read))));
+        let read = |message: &Message| bytemuck::pod_read_unaligned(&message[start..start + size]);
+        result.copy_from_slice(bytemuck::bytes_of(&combine(&mut messages.iter().map(read))));
     }
 }

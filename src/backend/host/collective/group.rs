@@ -1,4 +1,4 @@
-//! Where the ranks of one group join, and leave letters for each other.
+//! Where the ranks of one group join, and leave messages for each other.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -12,7 +12,7 @@ use crate::backend::{GroupId, Membership};
 use crate::error::{Error, Result};
 
 /// The groups that ranks may still join.
-static FORMING: Mutex<BTreeMap<GroupId, Arc<Hub>>> = Mutex::new(BTreeMap::new());
+static FORMING: Mutex<BTreeMap<GroupId, Arc<Group>>> = Mutex::new(BTreeMap::new());
 
 pub(in super::super) fn new_id() -> GroupId {
     static NEXT: AtomicU64 = AtomicU64::new(1);
@@ -25,7 +25,7 @@ pub(in super::super) fn new_id() -> GroupId {
 }
 
 /// A rank's input at one call.
-pub(super) type Letter = Arc<Vec<u8>>;
+pub(super) type Message = Arc<Vec<u8>>;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(in super::super) enum Topic {
@@ -37,16 +37,16 @@ pub(in super::super) enum Topic {
 }
 
 #[derive(Default)]
-pub(in super::super) struct Hub {
+pub(in super::super) struct Group {
     state: Mutex<State>,
-    news: Condvar,
+    changed: Condvar,
 }
 
 #[derive(Default)]
 struct State {
     members: BTreeMap<u32, Member>,
-    /// By sender, topic and addressee, oldest first.
-    letters: BTreeMap<((u32, Topic), u32), VecDeque<Letter>>,
+    /// By sender, topic and receiver, oldest first.
+    messages: BTreeMap<((u32, Topic), u32), VecDeque<Message>>,
 }
 
 struct Member {
@@ -54,56 +54,56 @@ struct Member {
     checking: Weak<Checking>,
 }
 
-impl Hub {
+impl Group {
     /// `None` if the time runs out. Either way the id is spent, as NCCL's is.
     pub(super) fn join(
         member: &Membership,
         checking: Option<&Arc<Checking>>,
     ) -> Result<Option<Arc<Self>>> {
-        let hub = FORMING.lock().get(&member.id).cloned().ok_or_else(|| {
+        let group = FORMING.lock().get(&member.id).cloned().ok_or_else(|| {
             Error::invalid("the id is spent, or not from this process: the host backend joins only the devices of one process")
         })?;
         let (mut state, checking) =
-            (hub.state.lock(), checking.map_or(Weak::new(), Arc::downgrade));
+            (group.state.lock(), checking.map_or(Weak::new(), Arc::downgrade));
         state.members.insert(member.rank, Member { has_left: false, checking });
-        hub.news.notify_all();
+        group.changed.notify_all();
         let is_short = |state: &mut State| state.members.len() < member.size as usize;
-        hub.news.wait_while_for(&mut state, is_short, member.limit);
+        group.changed.wait_while_for(&mut state, is_short, member.limit);
         FORMING.lock().remove(&member.id);
         if is_short(&mut state) {
             state.members.remove(&member.rank);
             return Ok(None);
         }
         drop(state);
-        Ok(Some(hub))
+        Ok(Some(group))
     }
 
     pub(super) fn leave(&self, rank: u32) {
         self.state.lock().members.entry(rank).and_modify(|member| member.has_left = true);
-        self.news.notify_all();
+        self.changed.notify_all();
     }
 
-    pub(super) fn post(&self, rank: u32, addressees: &[(u32, Topic)], letter: Letter) {
+    pub(super) fn post(&self, rank: u32, receivers: &[(u32, Topic)], message: Message) {
         let mut state = self.state.lock();
-        for &(addressee, topic) in addressees {
-            state.letters.entry(((rank, topic), addressee)).or_default().push_back(letter.clone());
+        for &(receiver, topic) in receivers {
+            state.messages.entry(((rank, topic), receiver)).or_default().push_back(message.clone());
         }
-        self.news.notify_all();
+        self.changed.notify_all();
     }
 }
 
-/// A stream's wait for letters.
-pub(in super::super) struct Meeting {
-    pub(super) hub: Arc<Hub>,
+/// A stream's wait for messages.
+pub(in super::super) struct Rendezvous {
+    pub(super) group: Arc<Group>,
     pub(super) rank: u32,
     pub(super) senders: Vec<(u32, Topic)>,
 }
 
-impl Meeting {
-    /// Whether all letters are there, or else the rank whose leaving means that they never will be.
+impl Rendezvous {
+    /// Whether all messages are there, or else the rank whose leaving means that they never will be.
     fn outcome(&self, state: &State) -> Result<bool, u32> {
         let is_missing = |sender: &&(u32, Topic)| {
-            state.letters.get(&(**sender, self.rank)).is_none_or(VecDeque::is_empty)
+            state.messages.get(&(**sender, self.rank)).is_none_or(VecDeque::is_empty)
         };
         let mut missing = self.senders.iter().filter(is_missing).map(|sender| sender.0).peekable();
         if missing.peek().is_none() {
@@ -113,34 +113,34 @@ impl Meeting {
     }
 
     pub(in super::super) fn is_over(&self) -> bool {
-        self.outcome(&self.hub.state.lock()) != Ok(false)
+        self.outcome(&self.group.state.lock()) != Ok(false)
     }
 
     pub(in super::super) fn wait_for(&self, time: Duration) {
         let is_waiting = |state: &mut State| self.outcome(state) == Ok(false);
-        self.hub.news.wait_while_for(&mut self.hub.state.lock(), is_waiting, time);
+        self.group.changed.wait_while_for(&mut self.group.state.lock(), is_waiting, time);
     }
 
     /// In checking mode, runs the ranks' work until the wait is over or none is ready.
-    pub(in super::super) fn hasten(&self) {
+    pub(in super::super) fn run_ranks(&self) {
         let members = |state: &State| -> Vec<_> {
             state.members.values().filter_map(|member| member.checking.upgrade()).collect()
         };
-        let ranks = members(&self.hub.state.lock());
-        while !self.is_over() && ranks.iter().filter(|checking| checking.stir()).count() > 0 {}
+        let ranks = members(&self.group.state.lock());
+        while !self.is_over() && ranks.iter().filter(|checking| checking.run_any()).count() > 0 {}
     }
 
-    /// Takes the letters, in the order of the senders, once the wait is over.
-    pub(super) fn collect(&self) -> Result<Vec<Letter>, String> {
-        let mut state = self.hub.state.lock();
+    /// Takes the messages, in the order of the senders, once the wait is over.
+    pub(super) fn collect(&self) -> Result<Vec<Message>, String> {
+        let mut state = self.group.state.lock();
         let rank = self.rank;
         match self.outcome(&state) {
             Ok(true) => {}
             Err(gone) => return Err(format!("rank {rank} waited for rank {gone}, which has left")),
-            // The last letter of a rank that was leaving has come in since.
+            // The last message of a rank that was leaving has come in since.
             Ok(false) => return Err(format!("rank {rank} waited for a group that one has left")),
         }
-        let take = |sender: &(u32, Topic)| state.letters.get_mut(&(*sender, rank))?.pop_front();
+        let take = |sender: &(u32, Topic)| state.messages.get_mut(&(*sender, rank))?.pop_front();
         Ok(self.senders.iter().filter_map(take).collect())
     }
 }

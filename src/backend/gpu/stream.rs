@@ -10,11 +10,11 @@ use cust::stream::StreamFlags;
 use cust::sys::{self, CUstream};
 use parking_lot::Mutex;
 
-use crate::backend::gpu::context::{Capturing, Context, Object};
-use crate::backend::gpu::module::CudaFunction;
+use crate::backend::gpu::context::{Capturing, Object, PrimaryContext};
+use crate::backend::gpu::module::GpuFunction;
 use crate::backend::gpu::vendor::status::{Status, cu, retype};
 use crate::backend::{
-    Address, Arguments, Copy2d, Executable, Function, Grid, Pattern, Queue, Route, Signal, own,
+    Address, Arguments, Copy2d, Function, Grid, Pattern, RawEvent, RawGraph, RawStream, Route, own,
 };
 use crate::error::{Error, Result};
 
@@ -42,8 +42,8 @@ unsafe extern "C" {
     ) -> i32;
 }
 
-pub(crate) struct CudaQueue {
-    context: Arc<Context>,
+pub(crate) struct GpuStream {
+    context: Arc<PrimaryContext>,
     pub(crate) raw: Object<sys::CUstream_st>,
     /// Tells streams apart, as the driver reuses its handles.
     pub(crate) serial: u64,
@@ -51,8 +51,8 @@ pub(crate) struct CudaQueue {
     capturing: Mutex<Option<Capturing>>,
 }
 
-impl CudaQueue {
-    fn new(context: &Arc<Context>, raw: CUstream, is_owned: bool) -> Self {
+impl GpuStream {
+    fn new(context: &Arc<PrimaryContext>, raw: CUstream, is_owned: bool) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let serial = NEXT.fetch_add(1, Relaxed);
         Self {
@@ -64,7 +64,7 @@ impl CudaQueue {
         }
     }
 
-    pub(crate) fn create(context: &Arc<Context>, priority: i32) -> Result<Self> {
+    pub(crate) fn create(context: &Arc<PrimaryContext>, priority: i32) -> Result<Self> {
         let (mut raw, flags) = (ptr::null_mut(), StreamFlags::NON_BLOCKING.bits());
         // SAFETY: `raw` is writable.
         let create = || unsafe { cu!(cuStreamCreateWithPriority(&raw mut raw, flags, priority)) };
@@ -72,7 +72,7 @@ impl CudaQueue {
         Ok(Self::new(context, raw, true))
     }
 
-    pub(crate) unsafe fn borrow(context: &Arc<Context>, raw: CUstream) -> Result<Self> {
+    pub(crate) unsafe fn borrow(context: &Arc<PrimaryContext>, raw: CUstream) -> Result<Self> {
         if raw.addr() == STREAM_PER_THREAD {
             return Err(Error::unsupported(
                 "the per-thread default stream, which differs from thread to thread",
@@ -108,22 +108,21 @@ unsafe extern "C" fn run_callback(_stream: CUstream, status: i32, callback: *mut
     }
 }
 
-impl Queue for CudaQueue {
+impl RawStream for GpuStream {
     fn raw(&self) -> *mut c_void {
         self.raw.0.cast()
     }
 
-    fn record(&self, signal: &dyn Signal) -> Result<()> {
+    fn record(&self, event: &dyn RawEvent) -> Result<()> {
         // SAFETY: both objects are alive.
         self.context
-            .call(|| unsafe { cu!(cuEventRecord(own::<CudaSignal>(signal).raw.0, self.raw.0)) })
+            .call(|| unsafe { cu!(cuEventRecord(own::<GpuEvent>(event).raw.0, self.raw.0)) })
     }
 
-    fn wait(&self, signal: &dyn Signal) -> Result<()> {
+    fn wait(&self, event: &dyn RawEvent) -> Result<()> {
         // SAFETY: both objects are alive.
-        self.context.call(|| unsafe {
-            cu!(cuStreamWaitEvent(self.raw.0, own::<CudaSignal>(signal).raw.0, 0))
-        })
+        self.context
+            .call(|| unsafe { cu!(cuStreamWaitEvent(self.raw.0, own::<GpuEvent>(event).raw.0, 0)) })
     }
 
     fn is_idle(&self) -> Result<bool> {
@@ -213,7 +212,7 @@ impl Queue for CudaQueue {
     }
 
     unsafe fn launch(&self, function: &dyn Function, grid: &Grid, args: &Arguments) -> Result<()> {
-        let (function, stream) = (own::<CudaFunction>(function).raw.0, self.raw.0);
+        let (function, stream) = (own::<GpuFunction>(function).raw.0, self.raw.0);
         let Grid { blocks, threads, shared_memory } = *grid;
         let config = LaunchConfig {
             blocks,
@@ -262,23 +261,23 @@ impl Queue for CudaQueue {
         Ok(())
     }
 
-    fn end_capture(&self) -> Result<Box<dyn Executable>> {
+    fn end_capture(&self) -> Result<Box<dyn RawGraph>> {
         let _capturing = self.capturing.lock().take();
-        let (context, mut graph, mut executable) =
+        let (context, mut graph, mut graph_exec) =
             (&self.context, ptr::null_mut(), ptr::null_mut());
         // SAFETY: the outputs are writable. The executable does not need the graph that it is made from.
         unsafe {
             context.call(|| cu!(cuStreamEndCapture(self.raw.0, &raw mut graph)))?;
             let made =
-                context.call(|| cu!(cuGraphInstantiateWithFlags(&raw mut executable, graph, 0)));
+                context.call(|| cu!(cuGraphInstantiateWithFlags(&raw mut graph_exec, graph, 0)));
             context.destroy(|| context.check(cu!(cuGraphDestroy(graph))));
             made?;
         }
-        Ok(Box::new(CudaGraph { context: context.clone(), raw: Object(executable) }))
+        Ok(Box::new(GpuGraph { context: context.clone(), raw: Object(graph_exec) }))
     }
 }
 
-impl Drop for CudaQueue {
+impl Drop for GpuStream {
     fn drop(&mut self) {
         if self.is_owned {
             // SAFETY: the stream is ours. The driver keeps it until its work is done.
@@ -288,13 +287,13 @@ impl Drop for CudaQueue {
     }
 }
 
-pub(crate) struct CudaSignal {
-    context: Arc<Context>,
+pub(crate) struct GpuEvent {
+    context: Arc<PrimaryContext>,
     raw: Object<sys::CUevent_st>,
 }
 
-impl CudaSignal {
-    pub(crate) fn create(context: &Arc<Context>, timed: bool) -> Result<Self> {
+impl GpuEvent {
+    pub(crate) fn create(context: &Arc<PrimaryContext>, timed: bool) -> Result<Self> {
         use cust::event::EventFlags;
         let (mut raw, flags) =
             (ptr::null_mut(), if timed { EventFlags::DEFAULT } else { EventFlags::DISABLE_TIMING });
@@ -304,7 +303,7 @@ impl CudaSignal {
     }
 }
 
-impl Signal for CudaSignal {
+impl RawEvent for GpuEvent {
     fn is_done(&self) -> Result<bool> {
         // SAFETY: the event is alive.
         self.context.query(|| unsafe { cu!(cuEventQuery(self.raw.0)) })
@@ -315,7 +314,7 @@ impl Signal for CudaSignal {
         self.context.call(|| unsafe { cu!(cuEventSynchronize(self.raw.0)) })
     }
 
-    fn elapsed_since(&self, start: &dyn Signal) -> Result<Duration> {
+    fn elapsed_since(&self, start: &dyn RawEvent) -> Result<Duration> {
         let (mut milliseconds, start) = (0f32, own::<Self>(start).raw.0);
         // SAFETY: both events are alive, and the output is writable.
         self.context.call(|| unsafe {
@@ -325,27 +324,27 @@ impl Signal for CudaSignal {
     }
 }
 
-impl Drop for CudaSignal {
+impl Drop for GpuEvent {
     fn drop(&mut self) {
         // SAFETY: the event is ours. The driver keeps it for the waits that are queued on it.
         self.context.destroy(|| self.context.check(unsafe { cu!(cuEventDestroy_v2(self.raw.0)) }));
     }
 }
 
-struct CudaGraph {
-    context: Arc<Context>,
+struct GpuGraph {
+    context: Arc<PrimaryContext>,
     raw: Object<sys::CUgraphExec_st>,
 }
 
-impl Executable for CudaGraph {
-    unsafe fn replay(&self, queue: &dyn Queue) -> Result<()> {
+impl RawGraph for GpuGraph {
+    unsafe fn replay(&self, stream: &dyn RawStream) -> Result<()> {
         // SAFETY: the caller vouches for what was captured.
         self.context
-            .call(|| unsafe { cu!(cuGraphLaunch(self.raw.0, own::<CudaQueue>(queue).raw.0)) })
+            .call(|| unsafe { cu!(cuGraphLaunch(self.raw.0, own::<GpuStream>(stream).raw.0)) })
     }
 }
 
-impl Drop for CudaGraph {
+impl Drop for GpuGraph {
     fn drop(&mut self) {
         // SAFETY: the graph is ours. The driver keeps it until its launches are done.
         self.context.destroy(|| self.context.check(unsafe { cu!(cuGraphExecDestroy(self.raw.0)) }));

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::backend::Route;
 
 #[derive(Default)]
-pub(crate) struct Traffic([AtomicU64; Route::ALL.len()]);
+pub(crate) struct CopiedBytes([AtomicU64; Route::ALL.len()]);
 
-impl Traffic {
+impl CopiedBytes {
     #[inline]
     pub(crate) fn add(&self, route: Route, bytes: u64) {
         self.0[route as usize].fetch_add(bytes, Relaxed);

@@ -19,19 +19,19 @@ const LINGER: Duration = Duration::from_micros(200);
 struct Job {
     /// Valid while the job is listed or `working` is above zero.
     work: &'static (dyn Fn() + Sync),
-    seats: usize,
+    vacancies: usize,
     working: Arc<AtomicUsize>,
 }
 
-struct Crew {
+struct Pool {
     jobs: Vec<Job>,
     threads: usize,
 }
 
-static CREW: Mutex<Crew> = Mutex::new(Crew { jobs: Vec::new(), threads: 0 });
+static POOL: Mutex<Pool> = Mutex::new(Pool { jobs: Vec::new(), threads: 0 });
 static ARRIVAL: Condvar = Condvar::new();
-/// The free seats of all jobs, for lingering helpers to watch without the lock.
-static SEATS: AtomicUsize = AtomicUsize::new(0);
+/// The vacancies of all jobs, for lingering helpers to watch without the lock.
+static VACANCIES: AtomicUsize = AtomicUsize::new(0);
 
 /// Runs `lead` here and `work` on up to `helpers` other threads, and returns when all have left it.
 pub(super) fn assist<R>(helpers: usize, work: &(dyn Fn() + Sync), lead: impl FnOnce() -> R) -> R {
@@ -42,16 +42,16 @@ pub(super) fn assist<R>(helpers: usize, work: &(dyn Fn() + Sync), lead: impl FnO
     // SAFETY: dropping `posted`, also in a panic, unlists the job and waits for its helpers.
     let lasting =
         unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(work) };
-    let mut crew = CREW.lock();
-    crew.jobs.push(Job { work: lasting, seats: helpers, working: posted.0.clone() });
-    SEATS.fetch_add(helpers, Relaxed);
-    let missing = helpers.saturating_sub(crew.threads);
-    crew.threads += missing;
-    drop(crew);
+    let mut pool = POOL.lock();
+    pool.jobs.push(Job { work: lasting, vacancies: helpers, working: posted.0.clone() });
+    VACANCIES.fetch_add(helpers, Relaxed);
+    let missing = helpers.saturating_sub(pool.threads);
+    pool.threads += missing;
+    drop(pool);
     ARRIVAL.notify_one();
     for _ in 0..missing {
         if let Err(error) = process::spawn("copy", serve) {
-            CREW.lock().threads -= 1;
+            POOL.lock().threads -= 1;
             log::warn!("copying with fewer threads: {error}");
         }
     }
@@ -62,11 +62,11 @@ struct Posted(Arc<AtomicUsize>);
 
 impl Drop for Posted {
     fn drop(&mut self) {
-        let mut crew = CREW.lock();
-        if let Some(index) = crew.jobs.iter().position(|job| Arc::ptr_eq(&job.working, &self.0)) {
-            SEATS.fetch_sub(crew.jobs.remove(index).seats, Relaxed);
+        let mut pool = POOL.lock();
+        if let Some(index) = pool.jobs.iter().position(|job| Arc::ptr_eq(&job.working, &self.0)) {
+            VACANCIES.fetch_sub(pool.jobs.remove(index).vacancies, Relaxed);
         }
-        drop(crew);
+        drop(pool);
         let mut backoff = Backoff::default();
         while self.0.load(Acquire) > 0 {
             backoff.pause();
@@ -84,30 +84,30 @@ impl Drop for Working {
 
 fn serve() {
     loop {
-        let (work, _working) = take_seat();
+        let (work, _working) = take_job();
         // Each helper wakes two more, which keeps that cost off the caller.
-        (0..SEATS.load(Relaxed).min(2)).for_each(|_| _ = ARRIVAL.notify_one());
+        (0..VACANCIES.load(Relaxed).min(2)).for_each(|_| _ = ARRIVAL.notify_one());
         work();
     }
 }
 
-fn take_seat() -> (&'static (dyn Fn() + Sync), Working) {
+fn take_job() -> (&'static (dyn Fn() + Sync), Working) {
     let since = Instant::now();
     loop {
         // A helper that is awake does not queue for the lock, where it might fall asleep.
-        let mut crew = if SEATS.load(Relaxed) > 0 { CREW.try_lock() } else { None };
-        if crew.is_none() && since.elapsed() > LINGER {
-            ARRIVAL.wait_while(crew.insert(CREW.lock()), |_| SEATS.load(Relaxed) == 0);
+        let mut pool = if VACANCIES.load(Relaxed) > 0 { POOL.try_lock() } else { None };
+        if pool.is_none() && since.elapsed() > LINGER {
+            ARRIVAL.wait_while(pool.insert(POOL.lock()), |_| VACANCIES.load(Relaxed) == 0);
         }
-        // The job with the fewest helpers, so that copies at the same time share the crew.
-        let open = crew.iter_mut().flat_map(|crew| &mut crew.jobs).filter(|job| job.seats > 0);
+        // The job with the fewest helpers, so that copies at the same time share the pool.
+        let open = pool.iter_mut().flat_map(|pool| &mut pool.jobs).filter(|job| job.vacancies > 0);
         if let Some(job) = open.min_by_key(|job| job.working.load(Relaxed)) {
-            job.seats -= 1;
-            SEATS.fetch_sub(1, Relaxed);
+            job.vacancies -= 1;
+            VACANCIES.fetch_sub(1, Relaxed);
             job.working.fetch_add(1, Relaxed);
             return (job.work, Working(job.working.clone()));
         }
-        drop(crew);
+        drop(pool);
         thread::yield_now();
     }
 }

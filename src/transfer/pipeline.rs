@@ -9,8 +9,8 @@ use std::slice;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::crew;
 use super::memcpy::Method;
+use super::thread_pool;
 use crate::backend::Address;
 use crate::memory::Memory;
 use crate::process::Backoff;
@@ -36,7 +36,7 @@ pub(super) enum Host {
 #[repr(align(128))]
 struct Counter(AtomicUsize);
 
-pub(super) struct Relay {
+pub(super) struct Pipeline {
     host: Host,
     bytes: usize,
     chunk_bytes: usize,
@@ -51,9 +51,9 @@ pub(super) struct Relay {
     left: [Counter; WINDOW],
 }
 
-impl Relay {
+impl Pipeline {
     /// # Safety
-    /// `host` is `bytes` bytes that are borrowed, in its direction, for as long as the relay lives.
+    /// `host` is `bytes` bytes that are borrowed, in its direction, for as long as the pipeline lives.
     pub(super) unsafe fn new(memory: &Memory, host: Host, bytes: usize) -> Self {
         // The first or last chunk overlaps with nothing, and each chunk has its cost: this balances them.
         let balanced = bytes.saturating_mul(CHUNK_COST_BYTES).isqrt().next_power_of_two();
@@ -61,7 +61,7 @@ impl Relay {
         let helpers = if bytes <= chunk_bytes {
             0
         } else {
-            memory.device.settings.copy_threads.min(bytes / BYTES_A_HELPER)
+            memory.context.settings.copy_threads.min(bytes / BYTES_A_HELPER)
         };
         Self {
             host,
@@ -91,7 +91,7 @@ impl Relay {
 
     /// # Safety
     /// Chunks are opened in order, each once the one a window before it is copied. `slot` is as long
-    /// as the chunk, and is the relay's alone until the chunk is copied or `share` has returned.
+    /// as the chunk, and is the pipeline's alone until the chunk is copied or `share` has returned.
     pub(super) unsafe fn open(&self, chunk: usize, slot: Address) {
         self.slots[chunk % WINDOW].store(slot, Relaxed);
         self.left[chunk % WINDOW].0.store(self.range(chunk).len(), Relaxed);
@@ -131,8 +131,8 @@ impl Relay {
     /// Runs `lead` on this thread while helpers take pieces. None is at work once this returns.
     pub(super) fn share<R>(&self, lead: impl FnOnce() -> R) -> R {
         /// Sends the helpers away, also after an error or a panic.
-        struct Dismissal<'a>(&'a Relay);
-        impl Drop for Dismissal<'_> {
+        struct StopHelpers<'a>(&'a Pipeline);
+        impl Drop for StopHelpers<'_> {
             fn drop(&mut self) {
                 self.0.taken.0.store(self.0.bytes, Relaxed);
             }
@@ -143,8 +143,8 @@ impl Relay {
                 self.work(&mut backoff);
             }
         };
-        crew::assist(self.helpers, &help, || {
-            let _dismissal = Dismissal(self);
+        thread_pool::assist(self.helpers, &help, || {
+            let _stop = StopHelpers(self);
             lead()
         })
     }

@@ -6,66 +6,66 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::collective::Meeting;
+use super::collective::Rendezvous;
 use super::device::Core;
 use crate::error::Result;
 use crate::process;
 
-/// A producer waits when this many items are queued, as it does with a GPU's launch queue.
+/// A producer waits when this many commands are queued, as it does with a GPU's launch queue.
 pub(super) const QUEUE_LIMIT: u64 = 4096;
 
 /// Work that touches device memory. An error is a fault, which loses the device.
 pub(super) type Work = Arc<dyn Fn() -> Result<(), String> + Send + Sync>;
 
-pub(super) enum Item {
+pub(super) enum Command {
     Work(Work),
     /// Bookkeeping, done even on a lost device.
-    Chore(Box<dyn FnOnce() + Send>),
+    Bookkeeping(Box<dyn FnOnce() + Send>),
     /// Users' code, which may block.
     Callback(Box<dyn FnOnce() + Send>),
     Wait(Position),
-    Meet(Arc<Meeting>),
+    Rendezvous(Arc<Rendezvous>),
 }
 
-/// The first `count` items of a lane.
+/// The first `count` commands of a worker.
 #[derive(Clone)]
 pub(super) struct Position {
-    pub(super) lane: Arc<Lane>,
+    pub(super) worker: Arc<Worker>,
     pub(super) count: u64,
 }
 
 impl Position {
     pub(super) fn is_done(&self) -> bool {
-        self.lane.state.lock().done >= self.count
+        self.worker.state.lock().done >= self.count
     }
 
     pub(super) fn wait(&self) {
-        let mut state = self.lane.state.lock();
-        self.lane.progress.wait_while(&mut state, |state| state.done < self.count);
+        let mut state = self.worker.state.lock();
+        self.worker.progress.wait_while(&mut state, |state| state.done < self.count);
     }
 
     fn check_intact(&self) -> Result<()> {
-        let is_intact = self.lane.state.lock().intact >= self.count;
-        if is_intact { Ok(()) } else { self.lane.core.health.check_not_lost() }
+        let is_intact = self.worker.state.lock().intact >= self.count;
+        if is_intact { Ok(()) } else { self.worker.core.health.check_not_lost() }
     }
 
     pub(super) fn wait_for(&self, time: Duration) {
-        let mut state = self.lane.state.lock();
-        self.lane.progress.wait_while_for(&mut state, |state| state.done < self.count, time);
+        let mut state = self.worker.state.lock();
+        self.worker.progress.wait_while_for(&mut state, |state| state.done < self.count, time);
     }
 }
 
-/// What stands at the front of a lane.
+/// What stands at the front of a worker.
 pub(super) enum Head {
     Empty,
     Ready,
-    /// An item is running, and ends at this position.
+    /// A command is running, and ends at this position.
     Running(Position),
     Waiting(Position),
-    Meeting(Arc<Meeting>),
+    Rendezvous(Arc<Rendezvous>),
 }
 
-pub(super) struct Lane {
+pub(super) struct Worker {
     core: Arc<Core>,
     state: Mutex<State>,
     arrival: Condvar,
@@ -74,7 +74,7 @@ pub(super) struct Lane {
 
 #[derive(Default)]
 struct State {
-    items: VecDeque<Item>,
+    commands: VecDeque<Command>,
     pushed: u64,
     done: u64,
     /// How many of those were done before the device was lost, and so not skipped.
@@ -83,29 +83,29 @@ struct State {
     closed: bool,
 }
 
-impl Lane {
+impl Worker {
     pub(super) fn new(core: Arc<Core>) -> Arc<Self> {
         let (arrival, progress) = (Condvar::new(), Condvar::new());
         Arc::new(Self { core, state: Mutex::default(), arrival, progress })
     }
 
     pub(super) fn end(self: &Arc<Self>) -> Position {
-        Position { lane: self.clone(), count: self.state.lock().pushed }
+        Position { worker: self.clone(), count: self.state.lock().pushed }
     }
 
-    pub(super) fn push(self: &Arc<Self>, item: Item) -> Position {
+    pub(super) fn push(self: &Arc<Self>, command: Command) -> Position {
         let mut state = self.state.lock();
-        state.items.push_back(item);
+        state.commands.push_back(command);
         state.pushed += 1;
         self.arrival.notify_one();
-        Position { lane: self.clone(), count: state.pushed }
+        Position { worker: self.clone(), count: state.pushed }
     }
 
     pub(super) fn ensure_thread(self: &Arc<Self>) -> Result<()> {
         let mut state = self.state.lock();
         if !state.has_thread {
-            let lane = self.clone();
-            process::spawn("stream", move || lane.serve())?;
+            let worker = self.clone();
+            process::spawn("stream", move || worker.serve())?;
             state.has_thread = true;
         }
         Ok(())
@@ -120,23 +120,23 @@ impl Lane {
     fn serve(&self) {
         loop {
             let mut state = self.state.lock();
-            self.arrival.wait_while(&mut state, |state| state.items.is_empty() && !state.closed);
-            let Some(item) = state.items.pop_front() else { return };
+            self.arrival.wait_while(&mut state, |state| state.commands.is_empty() && !state.closed);
+            let Some(command) = state.commands.pop_front() else { return };
             drop(state);
-            self.execute(item);
+            self.execute(command);
         }
     }
 
     pub(super) fn head(self: &Arc<Self>) -> Head {
         let state = self.state.lock();
-        if state.pushed - state.done > state.items.len() as u64 {
-            return Head::Running(Position { lane: self.clone(), count: state.done + 1 });
+        if state.pushed - state.done > state.commands.len() as u64 {
+            return Head::Running(Position { worker: self.clone(), count: state.done + 1 });
         }
-        let awaited = match state.items.front() {
+        let awaited = match state.commands.front() {
             None => return Head::Empty,
-            Some(Item::Wait(position)) => position.clone(),
-            Some(Item::Meet(meeting)) if !meeting.is_over() => {
-                return Head::Meeting(meeting.clone());
+            Some(Command::Wait(position)) => position.clone(),
+            Some(Command::Rendezvous(rendezvous)) if !rendezvous.is_over() => {
+                return Head::Rendezvous(rendezvous.clone());
             }
             Some(_) => return Head::Ready,
         };
@@ -144,21 +144,21 @@ impl Lane {
         if awaited.is_done() { Head::Ready } else { Head::Waiting(awaited) }
     }
 
-    pub(super) fn pop(&self) -> Option<Item> {
-        self.state.lock().items.pop_front()
+    pub(super) fn pop(&self) -> Option<Command> {
+        self.state.lock().commands.pop_front()
     }
 
-    /// Runs the item that was last popped.
-    pub(super) fn execute(&self, item: Item) {
-        match item {
-            Item::Work(work) => self.core.run(|| work()),
-            Item::Chore(chore) => chore(),
-            Item::Callback(callback) => self.core.run(|| {
+    /// Runs the command that was last popped.
+    pub(super) fn execute(&self, command: Command) {
+        match command {
+            Command::Work(work) => self.core.run(|| work()),
+            Command::Bookkeeping(task) => task(),
+            Command::Callback(callback) => self.core.run(|| {
                 callback();
                 Ok(())
             }),
-            Item::Meet(meeting) => meeting.wait_for(Duration::MAX),
-            Item::Wait(position) => {
+            Command::Rendezvous(rendezvous) => rendezvous.wait_for(Duration::MAX),
+            Command::Wait(position) => {
                 position.wait();
                 // What follows would pass off the results of skipped work as good.
                 if let Err(error) = position.check_intact() {
@@ -175,8 +175,8 @@ impl Lane {
         self.progress.notify_all();
     }
 
-    /// Gives up on an item that could not be started.
+    /// Gives up on a command that could not be started.
     pub(super) fn fail(&self, cause: String) {
-        self.execute(Item::Work(Arc::new(move || Err(cause.clone()))));
+        self.execute(Command::Work(Arc::new(move || Err(cause.clone()))));
     }
 }

@@ -10,12 +10,12 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use crate::backend::{Collective, CollectiveCall, GroupId, Membership};
-use crate::context::OpenDevice;
+use crate::context::Context;
 use crate::error::{Error, Result};
 
-static ROLLS: Mutex<BTreeMap<GroupId, Weak<Mutex<Roll>>>> = Mutex::new(BTreeMap::new());
+static GROUPS: Mutex<BTreeMap<GroupId, Weak<Mutex<LocalGroup>>>> = Mutex::new(BTreeMap::new());
 
-struct Roll {
+struct LocalGroup {
     size: u32,
     /// Each rank's manager and device.
     ranks: BTreeMap<u32, (u64, u32)>,
@@ -50,33 +50,38 @@ impl fmt::Display for Signature {
     }
 }
 
-/// One rank's entry in its roll.
-pub(super) struct Seat {
-    roll: Arc<Mutex<Roll>>,
+/// One rank's entry in its group.
+pub(super) struct LocalRank {
+    group: Arc<Mutex<LocalGroup>>,
     rank: u32,
     /// The other ranks in this process, once all have joined.
     neighbours: BTreeSet<u32>,
 }
 
-impl Seat {
+impl LocalRank {
     /// Enters the rank, has it `join` the others, and strikes it out if that fails.
     pub(super) fn take<L>(
-        device: &OpenDevice,
+        context: &Context,
         member: &Membership,
         join: impl FnOnce() -> Result<L>,
     ) -> Result<(Self, L)> {
         let Membership { id, rank, size, .. } = *member;
-        let mut rolls = ROLLS.lock();
-        rolls.retain(|_, roll| roll.strong_count() > 0);
-        let roll = rolls.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
-            Arc::new(Mutex::new(Roll { size, ranks: BTreeMap::new(), announced: BTreeMap::new() }))
+        let mut groups = GROUPS.lock();
+        groups.retain(|_, group| group.strong_count() > 0);
+        let group = groups.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
+            Arc::new(Mutex::new(LocalGroup {
+                size,
+                ranks: BTreeMap::new(),
+                announced: BTreeMap::new(),
+            }))
         });
-        rolls.insert(id, Arc::downgrade(&roll));
-        drop(rolls);
-        roll.lock().enter(rank, size, device)?;
-        let link = join().inspect_err(|_| _ = roll.lock().ranks.remove(&rank))?;
-        let neighbours = roll.lock().ranks.keys().copied().filter(|&other| other != rank).collect();
-        Ok((Self { roll, rank, neighbours }, link))
+        groups.insert(id, Arc::downgrade(&group));
+        drop(groups);
+        group.lock().enter(rank, size, context)?;
+        let link = join().inspect_err(|_| _ = group.lock().ranks.remove(&rank))?;
+        let neighbours =
+            group.lock().ranks.keys().copied().filter(|&other| other != rank).collect();
+        Ok((Self { group, rank, neighbours }, link))
     }
 
     /// Refuses a call that does not match, and leaves no trace of it.
@@ -85,7 +90,7 @@ impl Seat {
         if self.neighbours.is_empty() {
             return Ok(());
         }
-        let (rank, announced) = (self.rank, &mut self.roll.lock().announced);
+        let (rank, announced) = (self.rank, &mut self.group.lock().announced);
         let transfer = |bytes| Signature(Collective::Transfer { to: None, from: None }, bytes);
         let parts = match call.kind {
             Collective::Transfer { to, from } => [
@@ -118,15 +123,15 @@ impl Seat {
     }
 }
 
-impl Roll {
-    fn enter(&mut self, rank: u32, size: u32, device: &OpenDevice) -> Result<()> {
-        let place = (device.manager, device.id());
+impl LocalGroup {
+    fn enter(&mut self, rank: u32, size: u32, context: &Context) -> Result<()> {
+        let place = (context.manager, context.id());
         let problem = if size != self.size {
             format!("the size is {size}, but another rank gave {}", self.size)
         } else if self.ranks.contains_key(&rank) {
             format!("rank {rank} has joined with this id already")
         } else if let Some((other, _)) = self.ranks.iter().find(|entry| *entry.1 == place) {
-            format!("{device} is rank {other} already: each rank needs a device of its own")
+            format!("{context} is rank {other} already: each rank needs a device of its own")
         } else {
             self.ranks.insert(rank, place);
             return Ok(());

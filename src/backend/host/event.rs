@@ -7,13 +7,13 @@ use parking_lot::Mutex;
 
 use super::check::Clock;
 use super::device::HostDevice;
-use super::lane::Position;
-use super::queue::Recording;
-use crate::backend::{Signal, own};
+use super::stream::CapturedWork;
+use super::worker::Position;
+use crate::backend::{RawEvent, own};
 use crate::config::check::Live;
 use crate::error::{Error, Result};
 
-/// A place in a lane, and what the race detector knows to come before it.
+/// A place in a worker, and what the race detector knows to come before it.
 #[derive(Clone)]
 pub(super) struct Moment {
     pub(super) position: Position,
@@ -43,17 +43,17 @@ impl Moment {
 pub(super) enum Recorded {
     Never,
     Live(Moment, Arc<OnceLock<Instant>>),
-    Captured(Arc<Recording>, Clock),
+    Captured(Arc<CapturedWork>, Clock),
 }
 
-pub(super) struct HostSignal {
+pub(super) struct HostEvent {
     pub(super) device: Arc<HostDevice>,
     pub(super) timed: bool,
     pub(super) recorded: Mutex<Recorded>,
     pub(super) _live: Option<Live>,
 }
 
-impl HostSignal {
+impl HostEvent {
     fn live(&self) -> Result<(Moment, Arc<OnceLock<Instant>>)> {
         match self.recorded.lock().clone() {
             Recorded::Live(moment, time) => Ok((moment, time)),
@@ -66,7 +66,7 @@ impl HostSignal {
     }
 }
 
-impl Signal for HostSignal {
+impl RawEvent for HostEvent {
     fn is_done(&self) -> Result<bool> {
         self.device.call("query_event")?;
         self.live()?.0.is_done(&self.device)
@@ -77,7 +77,7 @@ impl Signal for HostSignal {
         self.live()?.0.wait(&self.device)
     }
 
-    fn elapsed_since(&self, start: &dyn Signal) -> Result<Duration> {
+    fn elapsed_since(&self, start: &dyn RawEvent) -> Result<Duration> {
         self.device.call("elapsed_time")?;
         Ok(self.time()?.saturating_duration_since(own::<Self>(start).time()?))
     }

@@ -9,58 +9,59 @@ use std::{mem, ptr, slice};
 use parking_lot::Mutex;
 
 use super::check::{Clock, Detector};
-use super::collective::Meeting;
+use super::collective::Rendezvous;
 use super::device::HostDevice;
+use super::event::{HostEvent, Moment, Recorded};
 use super::kernel::HostFunction;
-use super::lane::{Item, Lane, Position, QUEUE_LIMIT, Work};
-use super::signal::{HostSignal, Moment, Recorded};
+use super::worker::{Command, Position, QUEUE_LIMIT, Work, Worker};
 use crate::backend::{
-    Address, Arguments, Copy2d, Executable, Function, Grid, Pattern, Queue, Signal, Touch, own,
+    Address, Arguments, Copy2d, Function, Grid, Pattern, RawAccess, RawEvent, RawGraph, RawStream,
+    own,
 };
 use crate::config::check::Live;
 use crate::error::{Error, Result};
 
 /// What a capture has recorded, from all its streams, in the order of issue.
 #[derive(Default)]
-pub(super) struct Recording {
-    steps: Mutex<(Vec<Work>, Vec<Touch>)>,
+pub(super) struct CapturedWork {
+    steps: Mutex<(Vec<Work>, Vec<RawAccess>)>,
     /// Looks for races between the capture's branches, which a GPU runs side by side.
     detector: Mutex<Detector>,
 }
 
-pub(super) struct HostQueue {
+pub(super) struct HostStream {
     /// Also the raw handle.
     id: u64,
     device: Arc<HostDevice>,
-    lane: Arc<Lane>,
-    recording: Mutex<Option<Arc<Recording>>>,
+    worker: Arc<Worker>,
+    capture: Mutex<Option<Arc<CapturedWork>>>,
     _live: Option<Live>,
 }
 
-impl HostQueue {
+impl HostStream {
     pub(super) fn new(device: Arc<HostDevice>) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         Self {
             id: NEXT.fetch_add(1, Relaxed),
-            lane: Lane::new(device.core.clone()),
-            recording: Mutex::new(None),
+            worker: Worker::new(device.core.clone()),
+            capture: Mutex::new(None),
             _live: device.count("stream"),
             device,
         }
     }
 
-    /// Begins a call that will push an item, so that the push cannot fail.
-    fn prepare(&self, function: &'static str) -> Result<Option<Arc<Recording>>> {
+    /// Begins a call that will push a command, so that the push cannot fail.
+    fn prepare(&self, function: &'static str) -> Result<Option<Arc<CapturedWork>>> {
         self.device.call(function)?;
-        let recording = self.recording.lock().clone();
-        if recording.is_none() {
+        let capture = self.capture.lock().clone();
+        if capture.is_none() {
             self.ensure_thread()?;
         }
-        Ok(recording)
+        Ok(capture)
     }
 
     fn ensure_thread(&self) -> Result<()> {
-        if self.device.checking.is_none() { self.lane.ensure_thread() } else { Ok(()) }
+        if self.device.checking.is_none() { self.worker.ensure_thread() } else { Ok(()) }
     }
 
     fn prepare_live(&self, function: &'static str) -> Result<()> {
@@ -70,9 +71,9 @@ impl HostQueue {
         }
     }
 
-    fn push(&self, item: Item) {
-        let Position { lane, count } = self.lane.push(item);
-        let backlog = Position { lane, count: count.saturating_sub(QUEUE_LIMIT) };
+    fn push(&self, command: Command) {
+        let Position { worker, count } = self.worker.push(command);
+        let backlog = Position { worker, count: count.saturating_sub(QUEUE_LIMIT) };
         match &self.device.checking {
             Some(checking) => checking.pushed(&backlog),
             None => backlog.wait(),
@@ -80,87 +81,92 @@ impl HostQueue {
     }
 
     /// Shows an operation to the race detector, in checking mode.
-    fn note(&self, name: &str, touches: &[Touch], recording: Option<&Recording>) -> Result<()> {
+    fn note(
+        &self,
+        name: &str,
+        accesses: &[RawAccess],
+        capture: Option<&CapturedWork>,
+    ) -> Result<()> {
         let Some(checking) = &self.device.checking else { return Ok(()) };
-        let detector = recording.map_or(&checking.detector, |recording| &recording.detector);
-        let found = detector.lock().operation(self.id, name, touches);
+        let detector = capture.map_or(&checking.detector, |capture| &capture.detector);
+        let found = detector.lock().operation(self.id, name, accesses);
         found.map_err(|race| {
             checking.checker.report(race.clone());
             self.device.core.health.lose(race)
         })
     }
 
-    /// Queues or records work that touches exactly `touches`.
+    /// Queues or records work that touches exactly `accesses`.
     pub(super) fn submit(
         &self,
         function: &'static str,
         name: &str,
-        touches: &[Touch],
+        accesses: &[RawAccess],
         work: impl Fn() -> Result<(), String> + Send + Sync + 'static,
     ) -> Result<()> {
-        let recording = self.prepare(function)?;
-        self.note(name, touches, recording.as_deref())?;
-        match recording {
-            None => self.push(Item::Work(Arc::new(work))),
-            Some(recording) => {
-                let mut steps = recording.steps.lock();
+        let capture = self.prepare(function)?;
+        self.note(name, accesses, capture.as_deref())?;
+        match capture {
+            None => self.push(Command::Work(Arc::new(work))),
+            Some(capture) => {
+                let mut steps = capture.steps.lock();
                 steps.0.push(Arc::new(work));
-                steps.1.extend_from_slice(touches);
+                steps.1.extend_from_slice(accesses);
             }
         }
         Ok(())
     }
 
     /// Later work waits for other ranks.
-    pub(super) fn meet(&self, meeting: Arc<Meeting>) -> Result<()> {
-        self.prepare_live("collective").map(|()| self.push(Item::Meet(meeting)))
+    pub(super) fn wait_for_ranks(&self, rendezvous: Arc<Rendezvous>) -> Result<()> {
+        self.prepare_live("collective").map(|()| self.push(Command::Rendezvous(rendezvous)))
     }
 
     fn now(&self) -> Moment {
-        // The clock first: all that it holds must be in the lane by the time the end is read.
+        // The clock first: all that it holds must be in the worker by the time the end is read.
         let checking = self.device.checking.as_ref();
         let clock = checking.map_or_else(Clock::default, |all| all.detector.lock().clock(self.id));
-        Moment { position: self.lane.end(), clock }
+        Moment { position: self.worker.end(), clock }
     }
 }
 
-impl Queue for HostQueue {
+impl RawStream for HostStream {
     fn raw(&self) -> *mut c_void {
         ptr::without_provenance_mut(self.id as usize)
     }
 
-    fn record(&self, signal: &dyn Signal) -> Result<()> {
-        let signal = own::<HostSignal>(signal);
-        let recorded = if let Some(recording) = self.prepare("record_event")? {
-            let clock = recording.detector.lock().clock(self.id);
-            Recorded::Captured(recording, clock)
+    fn record(&self, event: &dyn RawEvent) -> Result<()> {
+        let event = own::<HostEvent>(event);
+        let recorded = if let Some(capture) = self.prepare("record_event")? {
+            let clock = capture.detector.lock().clock(self.id);
+            Recorded::Captured(capture, clock)
         } else {
             let time = Arc::new(OnceLock::new());
-            if signal.timed {
+            if event.timed {
                 let time = time.clone();
-                self.push(Item::Chore(Box::new(move || _ = time.set(Instant::now()))));
+                self.push(Command::Bookkeeping(Box::new(move || _ = time.set(Instant::now()))));
             }
             Recorded::Live(self.now(), time)
         };
-        *signal.recorded.lock() = recorded;
+        *event.recorded.lock() = recorded;
         Ok(())
     }
 
-    fn wait(&self, signal: &dyn Signal) -> Result<()> {
-        let recorded = own::<HostSignal>(signal).recorded.lock().clone();
+    fn wait(&self, event: &dyn RawEvent) -> Result<()> {
+        let recorded = own::<HostEvent>(event).recorded.lock().clone();
         match recorded {
             Recorded::Never => return Err(Error::invalid("the event was never recorded")),
             Recorded::Live(moment, _) => {
                 self.prepare_live("wait_event")?;
-                self.push(Item::Wait(moment.position));
+                self.push(Command::Wait(moment.position));
                 if let Some(checking) = &self.device.checking {
                     checking.detector.lock().wait(self.id, &moment.clock);
                 }
             }
-            Recorded::Captured(recording, clock) => {
+            Recorded::Captured(capture, clock) => {
                 self.device.call("wait_event")?;
-                recording.detector.lock().wait(self.id, &clock);
-                *self.recording.lock() = Some(recording);
+                capture.detector.lock().wait(self.id, &clock);
+                *self.capture.lock() = Some(capture);
             }
         }
         Ok(())
@@ -183,7 +189,7 @@ impl Queue for HostQueue {
             // SAFETY: the memory is fresh, so nothing else has its address.
             unsafe { checking.allocated(address, bytes) };
         }
-        self.note("alloc", &[Touch::write(address, bytes)], None)?;
+        self.note("alloc", &[RawAccess::write(address, bytes)], None)?;
         Ok(address)
     }
 
@@ -193,9 +199,9 @@ impl Queue for HostQueue {
         if is_lost { self.ensure_thread() } else { self.prepare_live("free") }?;
         let allocation = self.device.memory.take(address)?;
         if !is_lost {
-            self.note("free", &[Touch::write(address, allocation.share.bytes)], None)?;
+            self.note("free", &[RawAccess::write(address, allocation.share.bytes)], None)?;
         }
-        self.push(Item::Chore(match &self.device.checking {
+        self.push(Command::Bookkeeping(match &self.device.checking {
             Some(checking) => checking.freed(allocation),
             None => Box::new(move || drop(allocation)),
         }));
@@ -205,8 +211,9 @@ impl Queue for HostQueue {
     unsafe fn copy(&self, copy: Copy2d) -> Result<()> {
         let Copy2d { dst, dst_pitch, src, src_pitch, width, rows, .. } = copy;
         let extent = |pitch: usize| (rows - 1) * pitch + width;
-        let touches = [Touch::read(src, extent(src_pitch)), Touch::write(dst, extent(dst_pitch))];
-        self.submit("copy", "copy", &touches, move || {
+        let accesses =
+            [RawAccess::read(src, extent(src_pitch)), RawAccess::write(dst, extent(dst_pitch))];
+        self.submit("copy", "copy", &accesses, move || {
             // SAFETY: the caller vouches for both ranges while this runs.
             unsafe { copy.run_on_host() };
             Ok(())
@@ -215,13 +222,13 @@ impl Queue for HostQueue {
 
     unsafe fn fill(&self, address: Address, count: usize, pattern: Pattern) -> Result<()> {
         fn repeat<T: Copy + Send + Sync + 'static>(
-            queue: &HostQueue,
+            stream: &HostStream,
             address: Address,
             count: usize,
             value: T,
         ) -> Result<()> {
-            let touch = Touch::write(address, count * size_of::<T>());
-            queue.submit("fill", "fill", &[touch], move || {
+            let access = RawAccess::write(address, count * size_of::<T>());
+            stream.submit("fill", "fill", &[access], move || {
                 // SAFETY: the caller of `fill` vouches for the range and its alignment.
                 unsafe { slice::from_raw_parts_mut(address as *mut T, count) }.fill(value);
                 Ok(())
@@ -236,42 +243,44 @@ impl Queue for HostQueue {
 
     unsafe fn launch(&self, function: &dyn Function, grid: &Grid, args: &Arguments) -> Result<()> {
         let function = own::<HostFunction>(function);
-        let touches: Vec<Touch> = args.buffers().flatten().collect();
+        let accesses: Vec<RawAccess> = args.buffers().flatten().collect();
         let (kernel, grid, args) = (function.clone(), *grid, args.clone());
         // SAFETY: the caller vouches for the arguments while this runs.
-        self.submit("launch", function.name(), &touches, move || unsafe { kernel.run(grid, &args) })
+        self.submit("launch", function.name(), &accesses, move || unsafe {
+            kernel.run(grid, &args)
+        })
     }
 
     fn callback(&self, callback: Box<dyn FnOnce() + Send>) -> Result<()> {
         self.prepare_live("callback")?;
         if let Some(checking) = &self.device.checking {
             checking.expect_callback(Position {
-                count: self.lane.end().count + 1,
-                ..self.lane.end()
+                count: self.worker.end().count + 1,
+                ..self.worker.end()
             })?;
         }
-        self.push(Item::Callback(callback));
+        self.push(Command::Callback(callback));
         Ok(())
     }
 
     fn begin_capture(&self) -> Result<()> {
         self.device.call("begin_capture")?;
-        *self.recording.lock() = Some(Arc::default());
+        *self.capture.lock() = Some(Arc::default());
         Ok(())
     }
 
-    fn end_capture(&self) -> Result<Box<dyn Executable>> {
-        let recording = self.recording.lock().take();
-        let recording = recording.ok_or_else(|| Error::invalid("the stream is not capturing"))?;
-        let (steps, touches) = mem::take(&mut *recording.steps.lock());
+    fn end_capture(&self) -> Result<Box<dyn RawGraph>> {
+        let capture = self.capture.lock().take();
+        let capture = capture.ok_or_else(|| Error::invalid("the stream is not capturing"))?;
+        let (steps, accesses) = mem::take(&mut *capture.steps.lock());
         self.device.call("end_capture")?;
-        Ok(Box::new(HostGraph { steps: steps.into(), touches, _live: self.device.count("graph") }))
+        Ok(Box::new(HostGraph { steps: steps.into(), accesses, _live: self.device.count("graph") }))
     }
 }
 
-impl Drop for HostQueue {
+impl Drop for HostStream {
     fn drop(&mut self) {
-        self.lane.close();
+        self.worker.close();
         if let Some(checking) = &self.device.checking {
             let is_lost = self.device.core.health.is_lost();
             checking.detector.lock().forget_stream(self.id, is_lost);
@@ -281,14 +290,14 @@ impl Drop for HostQueue {
 
 struct HostGraph {
     steps: Arc<[Work]>,
-    touches: Vec<Touch>,
+    accesses: Vec<RawAccess>,
     _live: Option<Live>,
 }
 
-impl Executable for HostGraph {
-    unsafe fn replay(&self, queue: &dyn Queue) -> Result<()> {
+impl RawGraph for HostGraph {
+    unsafe fn replay(&self, stream: &dyn RawStream) -> Result<()> {
         let steps = self.steps.clone();
         let work = move || steps.iter().try_for_each(|step| step());
-        own::<HostQueue>(queue).submit("replay", "replay", &self.touches, work)
+        own::<HostStream>(stream).submit("replay", "replay", &self.accesses, work)
     }
 }
