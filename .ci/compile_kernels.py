@@ -21,7 +21,7 @@ def find(pattern: str, path: Path) -> list[Any]:
 
 def split_program() -> tuple[bytes, list[str]]:
     """Reads the order of the files and the options from the Rust code that uses them."""
-    folder = SOURCES / "gemm/split"
+    folder = SOURCES / "backend/gpu/blas/split"
     files = find(r'include_str!\("(\w+\.cu)"\)', folder / "mod.rs")
     [(value, shift)] = find(r"const SHARED_BYTES: u32 = (\d+) << (\d+);", folder / "plan.rs")
     [options] = find(r"(?s)let options = \[(.*?)\];", folder / "mod.rs")
@@ -57,6 +57,8 @@ def main() -> None:
         for architecture in (75, 90)
         for element in ("F16", "BF16", "F32", "F64")
     ]
+    copy = (SOURCES / "backend/gpu/copy.cu").read_bytes()
+    results.append(compiles(nvrtc, "copy", copy, ["-arch=sm_75"]))
     results.append(compiles(nvrtc, "split", *split_program()))
     sys.exit(0 if all(results) else 1)
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{RawAccess, RawStream};
+use super::{ElementType, RawAccess, RawStream};
 use crate::error::Result;
 
 /// What the ranks of one communicator find each other by. It is as long as NCCL's.
@@ -33,36 +33,10 @@ pub enum Reduction {
     Mean,
 }
 
-/// The element types that are reduced.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum NumberType {
-    I8,
-    U8,
-    I32,
-    U32,
-    I64,
-    U64,
-    F16,
-    Bf16,
-    F32,
-    F64,
-}
-
-impl NumberType {
-    pub(crate) fn size(self) -> usize {
-        match self {
-            Self::I8 | Self::U8 => 1,
-            Self::F16 | Self::Bf16 => 2,
-            Self::I32 | Self::U32 | Self::F32 => 4,
-            Self::I64 | Self::U64 | Self::F64 => 8,
-        }
-    }
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Collective {
-    AllReduce(NumberType, Reduction),
-    ReduceScatter(NumberType, Reduction),
+    AllReduce(ElementType, Reduction),
+    ReduceScatter(ElementType, Reduction),
     Broadcast {
         root: u32,
     },

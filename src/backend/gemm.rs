@@ -1,31 +1,7 @@
 //! A matrix product, as it crosses the seam: checked, not empty, and with a row-major result.
 
-use super::{Address, RawAccess};
+use super::{Address, ElementType, RawAccess};
 use crate::config::Precision;
-
-/// The element types that GEMM takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum ElementType {
-    F16,
-    Bf16,
-    F32,
-    F64,
-}
-
-impl ElementType {
-    pub(crate) fn size(self) -> usize {
-        match self {
-            Self::F16 | Self::Bf16 => 2,
-            Self::F32 => 4,
-            Self::F64 => 8,
-        }
-    }
-
-    /// The size of alpha and beta, and of the sums.
-    pub(crate) fn scalar_size(self) -> usize {
-        self.size().max(4)
-    }
-}
 
 /// A function applied to each entry of a product, after the bias.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -63,6 +39,7 @@ pub(crate) enum Bias {
 /// 0, and every count and row stride fits an `i32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct GemmShape {
+    /// One of the four float types.
     pub(crate) element: ElementType,
     pub(crate) precision: Precision,
     pub(crate) m: usize,
@@ -76,6 +53,7 @@ pub(crate) struct GemmShape {
     pub(crate) activation: Option<Activation>,
 }
 
+#[cfg(feature = "cuda")]
 impl GemmShape {
     /// The bias and the activation as our kernels number them, with 0 for none.
     pub(crate) fn epilogue_codes(&self) -> [i32; 2] {
@@ -84,6 +62,15 @@ impl GemmShape {
             self.activation.map_or(0, |kind| kind as i32 + 1),
         ]
     }
+}
+
+/// How a backend will compute a product.
+#[derive(Clone, Copy)]
+pub(crate) struct GemmNeeds {
+    /// The one that was asked for, or else [`Precision::Full`].
+    pub(crate) precision: Precision,
+    /// The device memory that it must be handed for the product's own use.
+    pub(crate) scratch_bytes: usize,
 }
 
 #[derive(Clone, Copy)]

@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::{ALIGNMENT, Address, HostCall};
-use crate::error::Result;
+use super::{ALIGNMENT, Address};
 
 /// The blocks and threads of a launch. A grid without blocks launches nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,9 +105,6 @@ impl Arguments {
         })
     }
 }
-
-/// A user's stand-in for a kernel.
-pub(crate) type Closure = Box<dyn Fn(&HostCall<'_>) -> Result<()> + Send + Sync>;
 
 /// A kernel.
 pub(crate) trait Function: Any + Send + Sync {

@@ -4,9 +4,10 @@
 //! queued nothing, unless it lost the device.
 #![allow(unsafe_code)]
 
-mod builtin;
+mod closure;
 mod collective;
 mod copy;
+mod element;
 mod gemm;
 #[cfg(feature = "cuda")]
 mod gpu;
@@ -23,19 +24,18 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use builtin::Builtin;
+pub(crate) use closure::Closure;
+pub use closure::HostCall;
 pub use collective::Reduction;
-pub(crate) use collective::{
-    Collective, CollectiveCall, GroupId, Membership, NumberType, RawCommunicator,
-};
-pub(crate) use copy::{Copy2d, Pattern, Route};
+pub(crate) use collective::{Collective, CollectiveCall, GroupId, Membership, RawCommunicator};
+pub(crate) use copy::{Copy3d, MAX_PITCH, Pattern, Pitched, Route};
+pub(crate) use element::{ElementType, Encoding, Typed};
 pub use gemm::Activation;
-pub(crate) use gemm::{Bias, ElementType, GemmCall, GemmShape, Operand, Scalars};
+pub(crate) use gemm::{Bias, GemmCall, GemmNeeds, GemmShape, Operand, Scalars};
 pub(crate) use health::Health;
-pub use host::HostCall;
 pub(crate) use host::POISON;
 pub use launch::Grid;
-pub(crate) use launch::{Arguments, Closure, Function, FunctionLimits, RawAccess};
+pub(crate) use launch::{Arguments, Function, FunctionLimits, RawAccess};
 pub use library::Library;
 pub use properties::Properties;
 
@@ -122,6 +122,8 @@ pub(crate) trait Driver: Send + Sync {
     fn share_with(&self, peer: u32) -> Result<bool>;
 
     fn create_handle(&self, library: Library) -> Result<Box<dyn Handle>>;
+    /// Says how a product will be computed. It is called with no lock held, and may compile kernels.
+    fn prepare_gemm(&self, call: &GemmCall) -> Result<GemmNeeds>;
     fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>>;
     /// # Safety
     /// `image` is PTX, or a well-formed cubin or fatbin.
@@ -151,7 +153,7 @@ pub(crate) trait RawStream: Any + Send + Sync {
     fn alloc(&self, bytes: usize) -> Result<Address>;
     unsafe fn free(&self, address: Address) -> Result<()>;
 
-    unsafe fn copy(&self, copy: Copy2d) -> Result<()>;
+    unsafe fn copy(&self, copy: Copy3d) -> Result<()>;
     unsafe fn fill(&self, address: Address, count: usize, pattern: Pattern) -> Result<()>;
     unsafe fn launch(&self, function: &dyn Function, grid: &Grid, args: &Arguments) -> Result<()>;
     /// `callback` runs once, or is dropped if the device is lost first.
@@ -193,12 +195,13 @@ pub(crate) trait Handle: Send {
     fn lend(&mut self, stream: &dyn RawStream, workspace: Option<RawAccess>)
     -> Result<*mut c_void>;
     /// # Safety
-    /// As for [`RawStream`]. The handle is one of [`Library::Cublas`].
+    /// As for [`RawStream`]. The handle is one of [`Library::Cublas`]. The precision of `call`
+    /// and the size of `scratch` are what [`Driver::prepare_gemm`] has given.
     unsafe fn gemm(
         &mut self,
         stream: &dyn RawStream,
         call: &GemmCall,
-        workspace: RawAccess,
+        scratch: RawAccess,
     ) -> Result<()>;
 }
 

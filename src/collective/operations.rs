@@ -4,32 +4,21 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 
 use super::communicator::{Communicator, check_rank};
-use crate::backend::{Collective, NumberType, Reduction};
+use crate::backend::{Collective, Reduction, Typed};
 use crate::error::{Error, Result};
 use crate::memory::DeviceSlice;
 use crate::process::entry::api;
 use crate::stream::Stream;
 use crate::transfer::check_lengths;
 
-pub(crate) trait Sealed {
-    const TYPE: NumberType;
-}
-
 /// An element type that can be reduced: the floats, and the integers of 8, 32 and 64 bits.
 #[allow(private_bounds)]
-pub trait Number: Pod + Sealed {}
+pub trait Number: Pod + Typed {}
 
-macro_rules! number {
-    ($($type:ty: $name:ident),*) => {$(
-        impl Sealed for $type {
-            const TYPE: NumberType = NumberType::$name;
-        }
-
-        impl Number for $type {}
-    )*};
+macro_rules! numbers {
+    ($($type:ty),*) => {$(impl Number for $type {})*};
 }
-number!(i8: I8, u8: U8, i32: I32, u32: U32, i64: I64, u64: U64);
-number!(f16: F16, bf16: Bf16, f32: F32, f64: F64);
+numbers!(i8, u8, i32, u32, i64, u64, f16, bf16, f32, f64);
 
 impl Communicator {
     /// Queues replacing `values` by their reduction over all ranks.

@@ -1,11 +1,11 @@
 //! An open device's streams, memory and handles, from its start to its release.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytesize::ByteSize;
 use parking_lot::Mutex;
 
-use crate::backend::{Builtin, Library, Properties};
+use crate::backend::{Library, Properties};
 use crate::context::Context;
 use crate::error::{ErrorKind, Result};
 use crate::handles::Handles;
@@ -17,8 +17,6 @@ pub(crate) struct DeviceCore {
     pub(crate) context: Arc<Context>,
     pub(crate) memory: Arc<Memory>,
     pub(crate) handles: Arc<Handles>,
-    /// Set on first use: `None` if this device cannot have them.
-    pub(crate) split_kernels: OnceLock<Option<Builtin>>,
     /// It holds the device in turn, until a release takes it.
     default_stream: Mutex<Option<Stream>>,
 }
@@ -29,13 +27,7 @@ impl DeviceCore {
         let memory = Memory::new(context.clone())?;
         let handles = Arc::new(Handles::new(memory.clone()));
         handles.prime(Library::Cublas)?;
-        let core = Arc::new(Self {
-            context,
-            memory,
-            handles,
-            split_kernels: OnceLock::new(),
-            default_stream: Mutex::new(None),
-        });
+        let core = Arc::new(Self { context, memory, handles, default_stream: Mutex::new(None) });
         let stream = Stream::create(&core, 0)?;
         stream.set_label("default");
         *core.default_stream.lock() = Some(stream);

@@ -1,48 +1,19 @@
 //! Matrix products.
-#![allow(unsafe_code)]
 
-mod split;
+mod element;
+mod product;
 
 use std::fmt;
 use std::panic::Location;
 
-use bytemuck::Pod;
-use half::{bf16, f16};
-use smallvec::SmallVec;
-
-use self::split::Split;
-use crate::backend::{Activation, Bias, ElementType, GemmCall, GemmShape, Library, Scalars};
+pub use self::element::{Element, from_f32, scalar, to_f32};
+use self::product::{Product, Scale};
+use crate::backend::Activation;
 use crate::config::Precision;
-use crate::error::{Error, Result};
-use crate::handles::Lease;
-use crate::memory::{DeviceSlice, Layout, Matrix, MatrixMut, Region};
-use crate::order::{Access, Operation};
+use crate::error::Result;
+use crate::memory::{DeviceSlice, Matrix, MatrixMut};
 use crate::process::entry::api;
 use crate::stream::Stream;
-
-pub(crate) trait Sealed {
-    const TYPE: ElementType;
-}
-
-/// An element type of GEMM: `f32`, `f64`, [`f16`](struct@f16) or [`bf16`].
-#[allow(private_bounds)]
-pub trait Element: Pod + Sealed {
-    /// The type of alpha and beta, and of the sums: `f64` for `f64`, and `f32` for the others.
-    type Scalar: Pod + Into<f64>;
-}
-
-macro_rules! element {
-    ($($type:ty: $name:ident, $scalar:ty);*) => {$(
-        impl Sealed for $type {
-            const TYPE: ElementType = ElementType::$name;
-        }
-
-        impl Element for $type {
-            type Scalar = $scalar;
-        }
-    )*};
-}
-element!(f16: F16, f32; bf16: Bf16, f32; f32: F32, f32; f64: F64, f64);
 
 /// Queues `c = alpha * a * b + beta * c` in single precision, by default with cuBLAS. See
 /// [`Precision`] for faster ways.
@@ -113,23 +84,6 @@ pub fn gemm<T: Element>(
 pub struct Gemm<'a, T: Element> {
     product: Product<'a>,
     element: std::marker::PhantomData<MatrixMut<'a, T>>,
-}
-
-struct Product<'a> {
-    element: ElementType,
-    /// `a`, `b` and `c`.
-    regions: [Region<'a>; 3],
-    layouts: [Layout; 3],
-    scale: Scale<'a>,
-    bias: Option<Region<'a>>,
-    activation: Option<Activation>,
-    precision: Option<Precision>,
-}
-
-#[derive(Clone, Copy)]
-enum Scale<'a> {
-    Host(f64, f64),
-    Device(Region<'a>, Region<'a>),
 }
 
 impl<'a, T: Element> Gemm<'a, T> {
@@ -206,131 +160,5 @@ impl<'a, T: Element> Gemm<'a, T> {
 impl<T: Element> fmt::Debug for Gemm<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(&self.product, f)
-    }
-}
-
-impl fmt::Display for Product<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "gemm of {} by {} in {:?}", self.layouts[0], self.layouts[1], self.element)
-    }
-}
-
-impl Product<'_> {
-    fn submit(&self, stream: &Stream, place: &'static Location<'static>) -> Result<()> {
-        self.check()?;
-        let (mut lease, split);
-        let [a, b, c] = self.regions;
-        let mut accesses: SmallVec<[Access<'_>; 8]> = SmallVec::new();
-        accesses.extend([a.access(false), b.access(false), c.access(true)]);
-        accesses.extend(self.bias.map(|bias| bias.access(false)));
-        if let Scale::Device(alpha, beta) = self.scale {
-            accesses.extend([alpha.access(false), beta.access(false)]);
-        }
-        stream.timeline().check_operands(&accesses)?;
-        if self.layouts[2].is_empty() {
-            return Ok(());
-        }
-        let mut call = self.call(stream.timeline().context.settings.sgemm_precision)?;
-        if call.shape.precision == Precision::Split {
-            split = Split::prepare(stream, &call, place)?;
-            if let Some(split) = &split {
-                accesses.push(split.scratch().access(true));
-                let name = format_args!("split {self}");
-                // SAFETY: each layout was checked against its region, and every region is declared.
-                let issue = |raw: &_| unsafe { split.issue(raw, &call) };
-                return stream
-                    .timeline()
-                    .submit(Operation::named(&name), &mut accesses, issue)
-                    .map(drop);
-            }
-            call.shape.precision = Precision::Full;
-        }
-        lease = Lease::new(&*stream.core().handles, Library::Cublas, stream.source(), place)?;
-        let (handle, Some(workspace)) = lease.parts() else {
-            unreachable!("cuBLAS has a workspace")
-        };
-        accesses.push(workspace.access(true));
-        let done = stream.timeline().submit(Operation::named(self), &mut accesses, |raw| {
-            // SAFETY: each layout was checked against its region, and every region is declared.
-            unsafe { handle.gemm(raw, &call, workspace.raw_access(true)) }
-        });
-        done.map(drop)
-    }
-
-    fn check(&self) -> Result<()> {
-        let [a, b, c] = self.layouts;
-        let ((m, k), (inner, n)) = (a.shape(), b.shape());
-        let problem = if k != inner {
-            format!("inner dimensions differ: a is {a}, b is {b}")
-        } else if c.shape() != (m, n) {
-            format!("c is {c}, but the product of {a} and {b} is {m}×{n}")
-        } else if [a, b].iter().any(|input| input.batch != c.batch && input.batch != 1) {
-            format!("batch counts differ: a has {}, b {}, c {}", a.batch, b.batch, c.batch)
-        } else if let Some(len) =
-            self.bias.map(|bias| bias.bytes / self.element.size()).filter(|&len| len != n)
-        {
-            format!("the bias has {len} elements, but c has {n} columns")
-        } else if let Scale::Device(alpha, beta) = self.scale
-            && let lens = [alpha, beta].map(|scalar| scalar.bytes / self.element.scalar_size())
-            && lens != [1, 1]
-        {
-            format!("alpha and beta must be one element each, not {} and {}", lens[0], lens[1])
-        } else if let Some(precision) = self.precision
-            && precision != Precision::Full
-            && self.element != ElementType::F32
-        {
-            format!("{precision:?} is a precision of F32, not of {:?}", self.element)
-        } else {
-            return Ok(());
-        };
-        Err(Error::invalid(problem))
-    }
-
-    fn call(&self, sgemm_precision: Precision) -> Result<GemmCall> {
-        let ([mut a, mut b, mut c], mut addresses) =
-            (self.layouts, self.regions.map(|region| region.address));
-        let mut bias = Bias::PerColumn;
-        // A backend writes rows, and cᵀ = bᵀ * aᵀ.
-        if c.transposed {
-            (a, b, c, bias) = (b.t(), a.t(), c.t(), Bias::PerRow);
-            addresses.swap(0, 1);
-        }
-        let ((m, n), mut k) = (c.shape(), a.shape().1);
-        let largest = [m, n, k, c.batch, a.row_stride, b.row_stride, c.row_stride]
-            .into_iter()
-            .fold(0, usize::max);
-        if largest > i32::MAX as usize {
-            return Err(Error::overflow(format!(
-                "a dimension, row stride or batch count of {largest}; the most is 2³¹ − 1"
-            )));
-        }
-        let scalars = match self.scale {
-            Scale::Host(alpha, beta) if alpha == 0.0 || k == 0 => {
-                k = 0;
-                Scalars::Host { alpha: 0.0, beta }
-            }
-            Scale::Host(alpha, beta) => Scalars::Host { alpha, beta },
-            Scale::Device(alpha, beta) => {
-                Scalars::Device { alpha: alpha.address, beta: beta.address }
-            }
-        };
-        let shape = GemmShape {
-            element: self.element,
-            precision: self
-                .precision
-                .or((self.element == ElementType::F32).then_some(sgemm_precision))
-                .unwrap_or_default(),
-            m,
-            n,
-            k,
-            batch: c.batch,
-            a: a.operand(),
-            b: b.operand(),
-            c: c.operand(),
-            bias: self.bias.map(|_| bias),
-            activation: self.activation,
-        };
-        let ([a, b, c], bias) = (addresses, self.bias.map_or(0, |bias| bias.address));
-        Ok(GemmCall { shape, scalars, a, b, c, bias })
     }
 }

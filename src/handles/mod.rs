@@ -91,9 +91,17 @@ pub(crate) struct Lease<H: Borrow<Handles>> {
 }
 
 impl<H: Borrow<Handles>> Lease<H> {
-    /// Leases a handle for work on `timeline`, whose memory comes from `cache`.
+    /// Leases a handle alone.
     #[inline]
-    pub(crate) fn new(
+    pub(crate) fn new(handles: H, library: Library) -> Result<Self> {
+        let pools: &Handles = handles.borrow();
+        let idle = pools.pool(library).lock().idle.pop();
+        let handle = idle.map_or_else(|| pools.create(library), Ok)?;
+        Ok(Self { handles, library, handle: Some(handle), workspace: None })
+    }
+
+    /// Leases a handle for a user's work on `timeline`, whose memory comes from `cache`.
+    pub(crate) fn with_workspace(
         handles: H,
         library: Library,
         (cache, timeline): (&Arc<Cache>, &Timeline),
@@ -103,10 +111,9 @@ impl<H: Borrow<Handles>> Lease<H> {
         let workspace =
             (library == Library::Cublas).then(|| cache.alloc_for(timeline, bytes, place));
         let workspace = workspace.transpose()?;
-        let pools: &Handles = handles.borrow();
-        let idle = pools.pool(library).lock().idle.pop();
-        let handle = idle.map_or_else(|| pools.create(library), Ok)?;
-        Ok(Self { handles, library, handle: Some(handle), workspace })
+        let mut lease = Self::new(handles, library)?;
+        lease.workspace = workspace;
+        Ok(lease)
     }
 
     pub(crate) fn library(&self) -> Library {

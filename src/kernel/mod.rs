@@ -10,4 +10,4 @@ pub use module::{Kernel, Module};
 
 pub use crate::backend::{Activation, Grid, HostCall};
 pub use crate::config::Precision;
-pub use crate::gemm::{Element, Gemm, gemm, sgemm};
+pub use crate::gemm::{Element, Gemm, from_f32, gemm, scalar, sgemm, to_f32};

@@ -10,7 +10,7 @@ mod buffer;
 mod pinned;
 
 pub(crate) use allocator::Memory;
-pub(crate) use allocator::cache::{Cache, size_class};
+pub(crate) use allocator::cache::Cache;
 pub(crate) use buffer::block::{Block, Origin, OwnedBlock, Region};
 pub(crate) use buffer::matrix::Layout;
 pub use buffer::matrix::{Matrix, MatrixMut};

@@ -120,7 +120,8 @@ impl<'a> Enqueue<'a> {
             };
             let scratch: SmallVec<[Option<OwnedBlock>; 6]> =
                 named.iter().map(scratch).collect::<Result<_>>()?;
-            let lease = |&library| Lease::new(&*stream.core().handles, library, source, place);
+            let lease =
+                |&library| Lease::with_workspace(&*stream.core().handles, library, source, place);
             let mut leases: SmallVec<[_; 2]> =
                 libraries.iter().map(lease).collect::<Result<_>>()?;
 

@@ -70,7 +70,8 @@ impl Stream {
     ) -> Result<HandleLease> {
         self.timeline().refuse_capture("it cannot hold untracked work: use enqueue")?;
         self.timeline().check_operands(&[])?;
-        let lease = Lease::new(self.core().handles.clone(), library, self.source(), place)?;
+        let lease =
+            Lease::with_workspace(self.core().handles.clone(), library, self.source(), place)?;
         let mut held = Held { lease, stream: self.clone() };
         let raw = held.bind()?;
         Ok(HandleLease {

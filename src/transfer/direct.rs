@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 
-use crate::backend::{Copy2d, Pattern, RawStream, Route};
+use crate::backend::{Copy3d, MAX_PITCH, Pattern, Pitched, RawStream, Route};
 use crate::error::{Error, Result};
 use crate::memory::{Layout, Region};
 use crate::order::{EventTiming, Operation, Point, Role, Timeline};
@@ -38,7 +38,7 @@ pub(super) fn copy_once(
             0 => Ok(()),
             // SAFETY: both regions are in bounds and declared.
             bytes => unsafe {
-                raw.copy(Copy2d::contiguous(dst.address, src.address, bytes, route))
+                raw.copy(Copy3d::contiguous(dst.address, src.address, bytes, route))
             },
         }
     });
@@ -109,38 +109,30 @@ pub(crate) fn copy_rows(
             "a copy cannot transpose: the destination is {to}, the source {from}"
         )));
     }
-    let (dst_pitch, src_pitch) =
-        (to.row_stride.saturating_mul(size), from.row_stride.saturating_mul(size));
-    let is_empty = to.is_empty() || size == 0;
-    if !is_empty && to.rows > 1 && dst_pitch.max(src_pitch) > i32::MAX as usize {
-        return Err(Error::overflow(format!(
-            "rows {} bytes apart; the most is 2³¹ − 1",
-            dst_pitch.max(src_pitch)
-        )));
-    }
+    let side = |region: Region<'_>, layout: Layout| Pitched {
+        address: region.address,
+        row_pitch: layout.row_stride.saturating_mul(size),
+        batch_pitch: layout.batch_stride * size,
+    };
+    let bytes = if to.is_empty() || size == 0 { 0 } else { to.batch * to.rows * to.columns * size };
     let route = Route::new(dst.block.is_pinned, src.block.is_pinned);
+    let copy = (bytes > 0).then(|| {
+        let (width, Layout { rows, batch, .. }) = (to.columns * size, to);
+        Copy3d { dst: side(dst, to), src: side(src, from), width, rows, batch, route }
+    });
+    if let Some(Copy3d { dst, src, rows: 2.., .. }) = copy
+        && let pitch = dst.row_pitch.max(src.row_pitch)
+        && pitch > MAX_PITCH
+    {
+        return Err(Error::overflow(format!("rows {pitch} bytes apart; the most is 2³¹ − 1")));
+    }
     let name = format_args!("copy of {to}");
     let accesses = &mut [dst.access(true), src.access(false)];
     let done =
         timeline.submit(Operation::named(&name).recorded(EventTiming::Soon), accesses, |raw| {
-            (0..if is_empty { 0 } else { to.batch }).try_for_each(|index| {
-                let dst = dst.address + index * to.batch_stride * size;
-                let src = src.address + index * from.batch_stride * size;
-                // SAFETY: each layout was checked against its region, and both are declared.
-                unsafe {
-                    raw.copy(Copy2d {
-                        dst,
-                        dst_pitch,
-                        src,
-                        src_pitch,
-                        width: to.columns * size,
-                        rows: to.rows,
-                        route,
-                    })
-                }
-            })
+            // SAFETY: each layout was checked against its region, and both are declared.
+            copy.map_or(Ok(()), |copy| unsafe { raw.copy(copy.flattened()) })
         });
-    let bytes = if is_empty { 0 } else { to.batch * to.rows * to.columns * size };
     done.map(|_| timeline.count_copy(route, bytes as u64))
 }
 
@@ -179,7 +171,7 @@ unsafe fn repeat(raw: &dyn RawStream, dst: Region<'_>, element: &[u8]) -> Result
         let mut filled = element.len();
         while filled < bytes {
             let step = filled.min(bytes - filled);
-            raw.copy(Copy2d::contiguous(address + filled, address, step, route))?;
+            raw.copy(Copy3d::contiguous(address + filled, address, step, route))?;
             filled += step;
         }
     }

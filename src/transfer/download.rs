@@ -12,7 +12,7 @@ use bytemuck::Pod;
 use bytesize::ByteSize;
 
 use super::direct::copy_once;
-use crate::backend::{ALIGNMENT, Address, Copy2d, Route};
+use crate::backend::{ALIGNMENT, Address, Copy3d, Route};
 use crate::error::{Error, Result};
 use crate::memory::{Block, DeviceSlice, Memory, Region, byte_len};
 use crate::order::{EventTiming, Operation, Point, Timeline, Watch};
@@ -121,7 +121,7 @@ fn into_heap(
         timeline.submit(Operation::named(&name).recorded(EventTiming::Now), accesses, |raw| {
             (0..src.bytes).step_by(step).try_for_each(|offset| {
                 let (heap, bytes) = (heap.clone(), step.min(src.bytes - offset));
-                let copy = Copy2d::contiguous(staged, src.address + offset, bytes, route);
+                let copy = Copy3d::contiguous(staged, src.address + offset, bytes, route);
                 // SAFETY: both ranges are in bounds and declared.
                 unsafe { raw.copy(copy) }?;
                 // SAFETY: this runs as a part of the operation, so the slot is ours. The closure keeps

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 
 use super::direct::copy_once;
 use super::pipeline::{Host, Pipeline, UPLOAD_WINDOW, WINDOW};
-use crate::backend::{Address, Copy2d, Route};
+use crate::backend::{Address, Copy3d, Route};
 use crate::error::Result;
 use crate::memory::{Block, Memory, Region};
 use crate::order::{EventTiming, Operation, Timeline};
@@ -75,7 +75,7 @@ pub(crate) fn upload_blocking(dst: Region<'_>, src: &[u8]) -> Result<()> {
         // The driver may block in this call, under our locks, so leave it nothing to wait for.
         dst.block.history.wait(true)?;
         let route = Route::new(dst.block.is_pinned, true);
-        let copy = Copy2d::contiguous(dst.address, src.as_ptr() as Address, src.len(), route);
+        let copy = Copy3d::contiguous(dst.address, src.as_ptr() as Address, src.len(), route);
         let size = ByteSize(src.len() as u64);
         let name = format_args!("copy of {size} from host to device");
         // SAFETY: `dst` is declared, and `src` stays borrowed until the copy is done.

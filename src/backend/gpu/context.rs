@@ -6,13 +6,13 @@ use std::sync::Arc;
 use cust::sys::{CUcontext, CUdevice, CUmemoryPool};
 use parking_lot::Mutex;
 
+use super::vendor::status::{NOT_READY, Status, cu};
 use crate::backend::Health;
-use crate::backend::gpu::vendor::status::{NOT_READY, Status, cu};
 use crate::error::{Error, Result};
 use crate::process::life;
 
 /// A pointer to an object of the driver or of a library.
-pub(crate) struct Object<T>(pub(crate) *mut T);
+pub(super) struct Object<T>(pub(super) *mut T);
 
 // SAFETY: the driver's objects may be used from any thread. A library's handle may too, one thread
 // at a time, and is reached only through `&mut`.
@@ -29,20 +29,20 @@ impl<T> Clone for Object<T> {
 impl<T> Copy for Object<T> {}
 
 impl<T> Object<T> {
-    pub(crate) fn get(self) -> *mut T {
+    pub(super) fn get(self) -> *mut T {
         self.0
     }
 }
 
-pub(crate) struct PrimaryContext {
-    pub(crate) device: CUdevice,
-    pub(crate) health: Arc<Health>,
+pub(super) struct PrimaryContext {
+    pub(super) device: CUdevice,
+    pub(super) health: Arc<Health>,
     raw: Object<cust::sys::CUctx_st>,
     pool: Object<cust::sys::CUmemPoolHandle_st>,
 }
 
 /// Puts back the context that was current, if there was another one.
-pub(crate) struct Entered(CUcontext);
+pub(super) struct Entered(CUcontext);
 
 impl Drop for Entered {
     #[inline]
@@ -56,7 +56,7 @@ impl Drop for Entered {
 
 impl PrimaryContext {
     /// Retains the primary context, and makes a pool of our own that keeps its memory until a trim.
-    pub(crate) fn retain(device: CUdevice, health: Arc<Health>) -> Result<Arc<Self>> {
+    pub(super) fn retain(device: CUdevice, health: Arc<Health>) -> Result<Arc<Self>> {
         use cust::sys::*;
         let mut raw = ptr::null_mut();
         // SAFETY: `raw` is writable.
@@ -84,17 +84,17 @@ impl PrimaryContext {
         Ok(Arc::new(context))
     }
 
-    pub(crate) fn pool(&self) -> CUmemoryPool {
+    pub(super) fn pool(&self) -> CUmemoryPool {
         self.pool.0
     }
 
-    pub(crate) fn is(&self, other: CUcontext) -> bool {
+    pub(super) fn is(&self, other: CUcontext) -> bool {
         self.raw.0 == other
     }
 
     /// Makes the context current. On a thread that had none it stays so, which spares later calls.
     #[inline(always)]
-    pub(crate) fn enter(&self) -> Result<Entered> {
+    pub(super) fn enter(&self) -> Result<Entered> {
         life::check()?;
         let mut current = ptr::null_mut();
         // SAFETY: `current` is writable.
@@ -109,7 +109,7 @@ impl PrimaryContext {
     }
 
     #[inline]
-    pub(crate) fn check(&self, status: Status) -> Result<()> {
+    pub(super) fn check(&self, status: Status) -> Result<()> {
         if status.code == 0 { Ok(()) } else { Err(self.fail(status)) }
     }
 
@@ -123,12 +123,12 @@ impl PrimaryContext {
     }
 
     #[inline]
-    pub(crate) fn call(&self, call: impl FnOnce() -> Status) -> Result<()> {
+    pub(super) fn call(&self, call: impl FnOnce() -> Status) -> Result<()> {
         let _entered = self.enter()?;
         self.check(call())
     }
 
-    pub(crate) fn query(&self, call: impl FnOnce() -> Status) -> Result<bool> {
+    pub(super) fn query(&self, call: impl FnOnce() -> Status) -> Result<bool> {
         let _entered = self.enter()?;
         let status = call();
         if status.code == NOT_READY { Ok(false) } else { self.check(status).map(|()| true) }
@@ -136,7 +136,7 @@ impl PrimaryContext {
 
     /// A library's error, or the loss of the device if that is what lies behind it.
     #[cold]
-    pub(crate) fn explain(&self, error: Error) -> Error {
+    pub(super) fn explain(&self, error: Error) -> Error {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the outputs are writable. Any call will do that reports a sticky error.
         _ = self.call(|| unsafe { cu!(cuMemGetInfo_v2(&raw mut free, &raw mut total)) });
@@ -144,7 +144,7 @@ impl PrimaryContext {
     }
 
     /// Runs a destructor, which has no caller to tell of a failure.
-    pub(crate) fn destroy(&self, destructor: impl FnOnce() -> Result<()>) {
+    pub(super) fn destroy(&self, destructor: impl FnOnce() -> Result<()>) {
         let result = self.enter().and_then(|_entered| destructor());
         if let (Err(error), Ok(()), true) =
             (result, self.health.check_not_lost(), life::is_running())
@@ -154,7 +154,7 @@ impl PrimaryContext {
     }
 
     /// Runs a destructor that waits for the whole device, once no capture of ours would break on that.
-    pub(crate) fn destroy_outside_captures(
+    pub(super) fn destroy_outside_captures(
         self: &Arc<Self>,
         destructor: impl FnOnce(&Self) -> Result<()> + Send + 'static,
     ) {
@@ -194,10 +194,10 @@ impl Captures {
 }
 
 /// A capture in progress.
-pub(crate) struct Capturing(());
+pub(super) struct Capturing(());
 
 impl Capturing {
-    pub(crate) fn begin() -> Self {
+    pub(super) fn begin() -> Self {
         CAPTURES.lock().count += 1;
         Self(())
     }

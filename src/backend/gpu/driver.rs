@@ -5,36 +5,40 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
-use cust::sys::{self, CUdevice, CUdevice_attribute, CUmemPool_attribute};
+use cust::sys::{self, CUdevice_attribute, CUmemPool_attribute};
 
-use super::blas::epilogue::Epilogues;
-use super::blas::{self, Blas};
+use super::blas::Blas;
 use super::collective::{self, NcclCommunicator};
-use super::components::{dotted, driver_version};
+use super::components::dotted;
+use super::context::{Object, PrimaryContext};
+use super::event::GpuEvent;
 use super::handle::PlainHandle;
-use super::vendor::nvrtc;
-use super::{attribute, ordinal};
-use crate::backend::gpu::context::{Object, PrimaryContext};
-use crate::backend::gpu::module::GpuModule;
-use crate::backend::gpu::stream::{GpuEvent, GpuStream};
-use crate::backend::gpu::vendor::status::cu;
+use super::kernels::OwnKernels;
+use super::module::GpuModule;
+use super::stream::GpuStream;
+use super::vendor::cuda::{attribute, driver_version, ordinal};
+use super::vendor::status::cu;
+use super::vendor::{cublas, nvrtc};
 use crate::backend::{
-    Address, Capabilities, Closure, Driver, Function, GroupId, Handle, Health, Library, Membership,
-    MemoryInfo, Pinned, RawCommunicator, RawEvent, RawModule, RawStream,
+    Address, Capabilities, Closure, Driver, Function, GemmCall, GemmNeeds, GroupId, Handle, Health,
+    Library, Membership, MemoryInfo, Pinned, Properties, RawCommunicator, RawEvent, RawModule,
+    RawStream,
 };
 use crate::error::{Error, Result};
 use crate::process::life;
 
-pub(crate) struct GpuDriver {
+pub(super) struct GpuDriver {
     context: Arc<PrimaryContext>,
     capabilities: Capabilities,
     /// The driver's number for our priority 0. Its more urgent ones are lower.
     least_priority: i32,
-    epilogues: Arc<Epilogues>,
+    kernels: Arc<OwnKernels>,
+    blas: Arc<Blas>,
 }
 
 impl GpuDriver {
-    pub(crate) fn open(device: CUdevice, health: Arc<Health>) -> Result<Self> {
+    pub(super) fn open(properties: Properties, health: Arc<Health>) -> Result<Self> {
+        let device = ordinal(properties.id)?;
         if attribute(device, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
             return Err(Error::unsupported(
                 "this GPU or driver has no stream-ordered memory pools",
@@ -46,22 +50,15 @@ impl GpuDriver {
         context.call(|| unsafe {
             cu!(cuCtxGetStreamPriorityRange(&raw mut least_priority, &raw mut greatest))
         })?;
-        let ((major, minor), cublas) = (driver_version()?, dotted(blas::version()));
-        let is_hopper =
-            attribute(device, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-                >= 9;
+        let ((major, minor), cublas) = (driver_version()?, dotted(cublas::version()));
+        let kernels = Arc::new(OwnKernels::new(context.clone()));
+        let blas = Blas::new(context.clone(), kernels.clone(), properties);
         let capabilities = Capabilities {
             versions: format!("driver for CUDA {major}.{minor}, cuBLAS {cublas}"),
             highest_priority: least_priority.abs_diff(greatest),
-            // The sizes that cuBLAS's manual recommends.
-            workspace_bytes: if is_hopper { 32 << 20 } else { 4 << 20 },
+            workspace_bytes: blas.workspace_bytes,
         };
-        Ok(Self {
-            epilogues: Arc::new(Epilogues::new(context.clone())),
-            context,
-            capabilities,
-            least_priority,
-        })
+        Ok(Self { context, capabilities, least_priority, kernels, blas })
     }
 
     fn pool_attribute(&self, which: CUmemPool_attribute) -> Result<u64> {
@@ -89,12 +86,12 @@ impl Driver for GpuDriver {
     }
 
     fn create_stream(&self, priority: u32) -> Result<Arc<dyn RawStream>> {
-        Ok(Arc::new(GpuStream::create(&self.context, self.least_priority - priority as i32)?))
+        Ok(Arc::new(GpuStream::create(&self.kernels, self.least_priority - priority as i32)?))
     }
 
     unsafe fn borrow_raw_stream(&self, raw: *mut c_void) -> Result<Arc<dyn RawStream>> {
         // SAFETY: the caller vouches for the stream.
-        Ok(Arc::new(unsafe { GpuStream::borrow(&self.context, raw.cast()) }?))
+        Ok(Arc::new(unsafe { GpuStream::borrow(&self.kernels, raw.cast()) }?))
     }
 
     fn create_event(&self, timed: bool) -> Result<Box<dyn RawEvent>> {
@@ -151,12 +148,16 @@ impl Driver for GpuDriver {
     }
 
     fn create_handle(&self, library: Library) -> Result<Box<dyn Handle>> {
-        let handle: Box<dyn Handle> = match library {
-            Library::Cublas => Box::new(Blas::create(&self.context, &self.epilogues)?),
+        let handle = match library {
+            Library::Cublas => self.blas.create_handle()?,
             _ => Box::new(PlainHandle::create(&self.context, library)?),
         };
         life::watch_exit(&format!("a {library} handle"));
         Ok(handle)
+    }
+
+    fn prepare_gemm(&self, call: &GemmCall) -> Result<GemmNeeds> {
+        self.blas.prepare(call)
     }
 
     fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>> {

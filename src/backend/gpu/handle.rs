@@ -4,35 +4,16 @@ use std::ffi::{c_char, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use super::blas::lt::Lt;
-use super::{blas, components};
-use crate::backend::gpu::context::{Object, PrimaryContext};
-use crate::backend::gpu::vendor::status::{failure, text_at};
-use crate::backend::loader::functions;
+use super::context::{Object, PrimaryContext};
+use super::vendor::cublas;
+use super::vendor::cublaslt::Lt;
+use super::vendor::cudnn::Cudnn;
+use super::vendor::cusparse::Cusparse;
+use super::vendor::status::{failure, text_at, version_from};
 use crate::backend::{GemmCall, Handle, Library, RawAccess, RawStream};
 use crate::error::{Error, Result};
 
 type Raw = *mut c_void;
-
-functions! {
-    Cudnn from "cuDNN" of "cuDNN 9" in ["libcudnn.so.9", "libcudnn.so.8"].map(String::from);
-    cudnnCreate(*mut Raw) -> i32;
-    cudnnDestroy(Raw) -> i32;
-    cudnnGetProperty(i32, *mut i32) -> i32;
-    cudnnSetStream(Raw, Raw) -> i32;
-    cudnnGetErrorString(i32) -> *const c_char;
-}
-
-functions! {
-    // CUDA 12 and 13 both ship version 12.
-    Cusparse from "cuSPARSE" of "the CUDA toolkit" in ["libcusparse.so.12".to_owned()];
-    cusparseCreate(*mut Raw) -> i32;
-    cusparseDestroy(Raw) -> i32;
-    cusparseGetProperty(i32, *mut i32) -> i32;
-    cusparseSetStream(Raw, Raw) -> i32;
-    cusparseSetPointerMode(Raw, i32) -> i32;
-    cusparseGetErrorString(i32) -> *const c_char;
-}
 
 /// A function, with its name for errors.
 type Named<F> = (&'static str, F);
@@ -77,7 +58,7 @@ impl Api {
                 destroy: named!(Lt.cublasLtDestroy),
                 set_stream: None,
                 set_pointer_mode: None,
-                text: blas::cublasGetStatusName,
+                text: cublas::cublasGetStatusName,
                 property: Lt::get()?.cublasLtGetProperty,
             },
         })
@@ -94,18 +75,18 @@ impl Api {
     }
 }
 
-pub(crate) fn version(library: Library) -> Result<[i32; 3]> {
-    Ok(components::properties(Api::of(library)?.property))
+pub(super) fn version(library: Library) -> Result<[i32; 3]> {
+    Ok(version_from(Api::of(library)?.property))
 }
 
-pub(crate) struct PlainHandle {
+pub(super) struct PlainHandle {
     context: Arc<PrimaryContext>,
     api: Api,
     raw: Object<c_void>,
 }
 
 impl PlainHandle {
-    pub(crate) fn create(context: &Arc<PrimaryContext>, library: Library) -> Result<Self> {
+    pub(super) fn create(context: &Arc<PrimaryContext>, library: Library) -> Result<Self> {
         let (api, mut raw) = (Api::of(library)?, ptr::null_mut());
         let _entered = context.enter()?;
         // SAFETY: `raw` is writable.

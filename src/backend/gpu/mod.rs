@@ -1,34 +1,38 @@
-//! The CUDA backend, on the driver's API and cuBLAS.
+//! The GPU backend, on the driver's API and cuBLAS.
 //!
 //! `cust`'s safe layer is not used: it makes blocking streams, copies on the legacy stream, and folds
 //! many statuses into one. Its `sys` layer is, through [`vendor::status`].
 
 mod blas;
 mod collective;
-pub(crate) mod components;
+pub(super) mod components;
 mod context;
+mod copy;
 mod driver;
+mod event;
 mod handle;
+mod kernels;
 mod module;
 mod stream;
 mod vendor;
 
 use std::sync::Arc;
 
-use cust::sys::{CUdevice, CUdevice_attribute, CUuuid};
+use cust::sys::{CUdevice_attribute, CUuuid};
 
-use self::vendor::nvml;
+use self::vendor::cuda::{attribute, driver_version, ordinal};
 use self::vendor::status::{NO_DEVICE, cu, text_in};
+use self::vendor::{cublas, nvml};
 use super::{Driver, Health, Platform, Properties};
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::life;
 
-pub(crate) struct GpuPlatform {
+pub(super) struct GpuPlatform {
     count: u32,
 }
 
 impl GpuPlatform {
-    pub(crate) fn start() -> Result<Self> {
+    pub(super) fn start() -> Result<Self> {
         let count = count_devices().map_err(|cause| {
             let visible = std::env::var_os("CUDA_VISIBLE_DEVICES");
             let hint = visible.map(|value| format!(" (CUDA_VISIBLE_DEVICES is {value:?})"));
@@ -51,8 +55,7 @@ fn count_devices() -> Result<u32, String> {
         cu!(cuInit(0)).check().map_err(explain)?;
         cu!(cuDeviceGetCount(&raw mut count)).check().map_err(explain)?;
     }
-    let ((major, minor), [linked, ..]) =
-        (components::driver_version().map_err(explain)?, blas::version());
+    let ((major, minor), [linked, ..]) = (driver_version().map_err(explain)?, cublas::version());
     if count == 0 {
         Err(format!("the driver shows none; {}", remedy(NO_DEVICE)))
     } else if major < linked {
@@ -76,20 +79,6 @@ fn remedy(code: i32) -> &'static str {
         804 => "take CUDA's compat folder off LD_LIBRARY_PATH, and update the driver",
         _ => "see what nvidia-smi says",
     }
-}
-
-fn ordinal(id: u32) -> Result<CUdevice> {
-    let mut device = 0;
-    // SAFETY: `device` is writable.
-    unsafe { cu!(cuDeviceGet(&raw mut device, id as i32)) }.check()?;
-    Ok(device)
-}
-
-fn attribute(device: CUdevice, which: CUdevice_attribute) -> Result<u32> {
-    let mut value = 0;
-    // SAFETY: `value` is writable.
-    unsafe { cu!(cuDeviceGetAttribute(&raw mut value, which, device)) }.check()?;
-    Ok(value as u32)
 }
 
 fn uuid_text(uuid: CUuuid) -> String {
@@ -152,6 +141,6 @@ impl Platform for GpuPlatform {
     }
 
     fn open(&self, id: u32, health: Arc<Health>) -> Result<Box<dyn Driver>> {
-        Ok(Box::new(driver::GpuDriver::open(ordinal(id)?, health)?))
+        Ok(Box::new(driver::GpuDriver::open(self.properties(id)?, health)?))
     }
 }

@@ -6,19 +6,19 @@ use std::sync::Arc;
 
 use cust::sys::{self, CUdevice_attribute, CUfunction_attribute, CUjit_option};
 
-use super::attribute;
-use crate::backend::gpu::context::{Object, PrimaryContext};
-use crate::backend::gpu::vendor::status::{NOT_FOUND, OUT_OF_MEMORY, cu, text_in};
+use super::context::{Object, PrimaryContext};
+use super::vendor::cuda::attribute;
+use super::vendor::status::{NOT_FOUND, OUT_OF_MEMORY, cu, text_in};
 use crate::backend::{Function, FunctionLimits, RawModule};
 use crate::error::{ErrorKind, Result};
 
-pub(crate) struct GpuModule {
+pub(super) struct GpuModule {
     context: Arc<PrimaryContext>,
     raw: Object<sys::CUmod_st>,
 }
 
 impl GpuModule {
-    pub(crate) unsafe fn load(context: &Arc<PrimaryContext>, image: &[u8]) -> Result<Self> {
+    pub(super) unsafe fn load(context: &Arc<PrimaryContext>, image: &[u8]) -> Result<Self> {
         // PTX must end with a NUL, and an ELF file be aligned.
         let mut aligned = vec![0u64; image.len() / 8 + 1];
         bytemuck::cast_slice_mut(&mut aligned)[..image.len()].copy_from_slice(image);
@@ -103,8 +103,8 @@ impl Drop for GpuModule {
     }
 }
 
-pub(crate) struct GpuFunction {
-    pub(crate) raw: Object<sys::CUfunc_st>,
+pub(super) struct GpuFunction {
+    pub(super) raw: Object<sys::CUfunc_st>,
     limits: FunctionLimits,
 }
 

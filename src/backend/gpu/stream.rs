@@ -1,62 +1,43 @@
-//! Streams, events and graphs.
+//! Streams, and the graphs that they capture.
 
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
 use cust::stream::StreamFlags;
 use cust::sys::{self, CUstream};
 use parking_lot::Mutex;
 
-use crate::backend::gpu::context::{Capturing, Object, PrimaryContext};
-use crate::backend::gpu::module::GpuFunction;
-use crate::backend::gpu::vendor::status::{Status, cu, retype};
+use super::context::{Capturing, Object, PrimaryContext};
+use super::copy;
+use super::event::GpuEvent;
+use super::kernels::OwnKernels;
+use super::module::GpuFunction;
+use super::vendor::cuda::{LaunchConfig, STREAM_LEGACY, STREAM_PER_THREAD, cuLaunchKernelEx};
+use super::vendor::status::{Status, cu, retype};
 use crate::backend::{
-    Address, Arguments, Copy2d, Function, Grid, Pattern, RawEvent, RawGraph, RawStream, Route, own,
+    Address, Arguments, Copy3d, Function, Grid, Pattern, RawEvent, RawGraph, RawStream, Route, own,
 };
 use crate::error::{Error, Result};
 
-const STREAM_LEGACY: usize = 1;
-const STREAM_PER_THREAD: usize = 2;
-
-/// `CUlaunchConfig`.
-#[repr(C)]
-struct LaunchConfig {
-    blocks: [u32; 3],
-    threads: [u32; 3],
-    shared_memory: u32,
-    stream: CUstream,
-    attributes: *const c_void,
-    attribute_count: u32,
-}
-
-// Newer than `cust::sys`, and a little faster than `cuLaunchKernel`.
-unsafe extern "C" {
-    fn cuLaunchKernelEx(
-        config: *const LaunchConfig,
-        function: sys::CUfunction,
-        parameters: *const *const u8,
-        extra: *const c_void,
-    ) -> i32;
-}
-
-pub(crate) struct GpuStream {
+pub(super) struct GpuStream {
     context: Arc<PrimaryContext>,
-    pub(crate) raw: Object<sys::CUstream_st>,
+    kernels: Arc<OwnKernels>,
+    pub(super) raw: Object<sys::CUstream_st>,
     /// Tells streams apart, as the driver reuses its handles.
-    pub(crate) serial: u64,
+    pub(super) serial: u64,
     is_owned: bool,
     capturing: Mutex<Option<Capturing>>,
 }
 
 impl GpuStream {
-    fn new(context: &Arc<PrimaryContext>, raw: CUstream, is_owned: bool) -> Self {
+    fn new(kernels: &Arc<OwnKernels>, raw: CUstream, is_owned: bool) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let serial = NEXT.fetch_add(1, Relaxed);
         Self {
-            context: context.clone(),
+            context: kernels.context.clone(),
+            kernels: kernels.clone(),
             raw: Object(raw),
             serial,
             is_owned,
@@ -64,15 +45,16 @@ impl GpuStream {
         }
     }
 
-    pub(crate) fn create(context: &Arc<PrimaryContext>, priority: i32) -> Result<Self> {
+    pub(super) fn create(kernels: &Arc<OwnKernels>, priority: i32) -> Result<Self> {
         let (mut raw, flags) = (ptr::null_mut(), StreamFlags::NON_BLOCKING.bits());
         // SAFETY: `raw` is writable.
         let create = || unsafe { cu!(cuStreamCreateWithPriority(&raw mut raw, flags, priority)) };
-        context.call(create)?;
-        Ok(Self::new(context, raw, true))
+        kernels.context.call(create)?;
+        Ok(Self::new(kernels, raw, true))
     }
 
-    pub(crate) unsafe fn borrow(context: &Arc<PrimaryContext>, raw: CUstream) -> Result<Self> {
+    pub(super) unsafe fn borrow(kernels: &Arc<OwnKernels>, raw: CUstream) -> Result<Self> {
+        let context = &kernels.context;
         if raw.addr() == STREAM_PER_THREAD {
             return Err(Error::unsupported(
                 "the per-thread default stream, which differs from thread to thread",
@@ -87,7 +69,7 @@ impl GpuStream {
                 "stream {raw:p} is not of this device's primary context"
             )));
         }
-        Ok(Self::new(context, raw, false))
+        Ok(Self::new(kernels, raw, false))
     }
 
     fn is_capturing(&self) -> Result<bool> {
@@ -149,54 +131,22 @@ impl RawStream for GpuStream {
         self.context.call(|| unsafe { cu!(cuMemFreeAsync(address as u64, self.raw.0)) })
     }
 
-    unsafe fn copy(&self, copy: Copy2d) -> Result<()> {
-        let Copy2d { dst, dst_pitch, src, src_pitch, width, rows, route } = copy;
+    unsafe fn copy(&self, copy: Copy3d) -> Result<()> {
         // The driver makes the caller wait for a copy from host to host, unless it only records it.
-        if route == Route::OnHost && !self.is_capturing()? {
+        if copy.route == Route::OnHost && !self.is_capturing()? {
             // SAFETY: the caller vouches for both ranges while this runs.
             return self.callback(Box::new(move || unsafe { copy.run_on_host() }));
         }
-        if rows == 1 || (dst_pitch, src_pitch) == (width, width) {
-            let (bytes, stream) = (width * rows, self.raw.0);
-            // SAFETY: the caller vouches for both ranges. Told no route, the driver looks them up.
-            return self.context.call(|| unsafe {
-                match route {
-                    Route::Up => cu!(cuMemcpyHtoDAsync_v2(dst as u64, src as _, bytes, stream)),
-                    Route::Down => cu!(cuMemcpyDtoHAsync_v2(dst as _, src as u64, bytes, stream)),
-                    _ => cu!(cuMemcpyAsync(dst as u64, src as u64, bytes, stream)),
-                }
-            });
+        let stream = self.raw.0;
+        if let Some(kernel) = copy::kernel_for(&copy, &self.kernels) {
+            let (grid, arguments) = copy::launch_of(&copy);
+            // SAFETY: the kernel touches what the copy describes, for which the caller vouches.
+            return unsafe { self.launch(&*kernel.functions[0], &grid, &arguments) };
         }
-        // In three dimensions, as the call for two may refuse a pitch that the driver did not choose.
-        let description = sys::CUDA_MEMCPY3D {
-            srcXInBytes: 0,
-            srcY: 0,
-            srcZ: 0,
-            srcLOD: 0,
-            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
-            srcHost: ptr::null(),
-            srcDevice: src as u64,
-            srcArray: ptr::null_mut(),
-            reserved0: ptr::null_mut(),
-            srcPitch: src_pitch,
-            srcHeight: rows,
-            dstXInBytes: 0,
-            dstY: 0,
-            dstZ: 0,
-            dstLOD: 0,
-            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
-            dstHost: ptr::null_mut(),
-            dstDevice: dst as u64,
-            dstArray: ptr::null_mut(),
-            reserved1: ptr::null_mut(),
-            dstPitch: dst_pitch,
-            dstHeight: rows,
-            WidthInBytes: width,
-            Height: rows,
-            Depth: 1,
-        };
-        // SAFETY: as above.
-        self.context.call(|| unsafe { cu!(cuMemcpy3DAsync_v2(&raw const description, self.raw.0)) })
+        (0..copy.batch).try_for_each(|matrix| {
+            // SAFETY: the caller vouches for both sides.
+            self.context.call(|| unsafe { copy::by_driver(&copy, matrix, stream) })
+        })
     }
 
     unsafe fn fill(&self, address: Address, count: usize, pattern: Pattern) -> Result<()> {
@@ -284,50 +234,6 @@ impl Drop for GpuStream {
             self.context
                 .destroy(|| self.context.check(unsafe { cu!(cuStreamDestroy_v2(self.raw.0)) }));
         }
-    }
-}
-
-pub(crate) struct GpuEvent {
-    context: Arc<PrimaryContext>,
-    raw: Object<sys::CUevent_st>,
-}
-
-impl GpuEvent {
-    pub(crate) fn create(context: &Arc<PrimaryContext>, timed: bool) -> Result<Self> {
-        use cust::event::EventFlags;
-        let (mut raw, flags) =
-            (ptr::null_mut(), if timed { EventFlags::DEFAULT } else { EventFlags::DISABLE_TIMING });
-        // SAFETY: `raw` is writable.
-        context.call(|| unsafe { cu!(cuEventCreate(&raw mut raw, flags.bits())) })?;
-        Ok(Self { context: context.clone(), raw: Object(raw) })
-    }
-}
-
-impl RawEvent for GpuEvent {
-    fn is_done(&self) -> Result<bool> {
-        // SAFETY: the event is alive.
-        self.context.query(|| unsafe { cu!(cuEventQuery(self.raw.0)) })
-    }
-
-    fn synchronize(&self) -> Result<()> {
-        // SAFETY: the event is alive.
-        self.context.call(|| unsafe { cu!(cuEventSynchronize(self.raw.0)) })
-    }
-
-    fn elapsed_since(&self, start: &dyn RawEvent) -> Result<Duration> {
-        let (mut milliseconds, start) = (0f32, own::<Self>(start).raw.0);
-        // SAFETY: both events are alive, and the output is writable.
-        self.context.call(|| unsafe {
-            cu!(cuEventElapsedTime(&raw mut milliseconds, start, self.raw.0))
-        })?;
-        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
-    }
-}
-
-impl Drop for GpuEvent {
-    fn drop(&mut self) {
-        // SAFETY: the event is ours. The driver keeps it for the waits that are queued on it.
-        self.context.destroy(|| self.context.check(unsafe { cu!(cuEventDestroy_v2(self.raw.0)) }));
     }
 }
 

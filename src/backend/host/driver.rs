@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
 
@@ -13,10 +13,11 @@ use super::gemm;
 use super::kernel::HostFunction;
 use super::stream::HostStream;
 use crate::backend::{
-    ALIGNMENT, Address, Capabilities, Closure, Driver, Function, GemmCall, GroupId, Handle,
-    Library, Membership, MemoryInfo, Pinned, RawAccess, RawCommunicator, RawEvent, RawModule,
-    RawStream, own,
+    ALIGNMENT, Address, Capabilities, Closure, Driver, Function, GemmCall, GemmNeeds, GroupId,
+    Handle, Library, Membership, MemoryInfo, Pinned, RawAccess, RawCommunicator, RawEvent,
+    RawModule, RawStream, own,
 };
+use crate::config::Precision;
 use crate::config::check::Live;
 use crate::error::{Error, Result};
 use crate::process::HeapBytes;
@@ -24,6 +25,7 @@ use crate::process::HeapBytes;
 pub(super) struct HostDriver {
     device: Arc<HostDevice>,
     capabilities: Capabilities,
+    split_warning: Once,
 }
 
 impl HostDriver {
@@ -34,7 +36,7 @@ impl HostDriver {
         };
         // Priorities and the workspace have no effect here, but take the paths they take on a GPU.
         let capabilities = Capabilities { versions, highest_priority: 5, workspace_bytes: 512 };
-        Self { device, capabilities }
+        Self { device, capabilities, split_warning: Once::new() }
     }
 }
 
@@ -106,6 +108,18 @@ impl Driver for HostDriver {
         }
         self.device.call("create_handle")?;
         Ok(Box::new(HostBlas { _live: self.device.count("handle") }))
+    }
+
+    fn prepare_gemm(&self, call: &GemmCall) -> Result<GemmNeeds> {
+        if call.shape.precision == Precision::Split {
+            self.split_warning.call_once(|| {
+                log::warn!("split products are computed in full: they need compute capability 9.0, and this is a host device");
+            });
+        }
+        Ok(GemmNeeds {
+            precision: Precision::Full,
+            scratch_bytes: self.capabilities.workspace_bytes,
+        })
     }
 
     fn compile(&self, _source: &str, _options: &[&str]) -> Result<Vec<u8>> {

@@ -85,6 +85,7 @@ pub(super) unsafe fn run(call: &GemmCall) {
             ElementType::F64 => in_place::<f64>(call),
             ElementType::F16 => widened::<f16>(call),
             ElementType::Bf16 => widened::<bf16>(call),
+            other => unreachable!("a product of {other:?}"),
         }
     }
 }

@@ -19,7 +19,6 @@ use std::sync::Arc;
 use std::thread;
 
 pub(crate) use check::POISON;
-pub use kernel::HostCall;
 
 use self::check::Checking;
 use self::device::HostDevice;

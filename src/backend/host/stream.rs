@@ -15,8 +15,8 @@ use super::event::{HostEvent, Moment, Recorded};
 use super::kernel::HostFunction;
 use super::worker::{Command, Position, QUEUE_LIMIT, Work, Worker};
 use crate::backend::{
-    Address, Arguments, Copy2d, Function, Grid, Pattern, RawAccess, RawEvent, RawGraph, RawStream,
-    own,
+    Address, Arguments, Copy3d, Function, Grid, Pattern, Pitched, RawAccess, RawEvent, RawGraph,
+    RawStream, own,
 };
 use crate::config::check::Live;
 use crate::error::{Error, Result};
@@ -208,11 +208,11 @@ impl RawStream for HostStream {
         Ok(())
     }
 
-    unsafe fn copy(&self, copy: Copy2d) -> Result<()> {
-        let Copy2d { dst, dst_pitch, src, src_pitch, width, rows, .. } = copy;
-        let extent = |pitch: usize| (rows - 1) * pitch + width;
+    unsafe fn copy(&self, copy: Copy3d) -> Result<()> {
+        let Copy3d { dst, src, width, rows, batch, .. } = copy;
+        let extent = |side: Pitched| side.at(batch - 1, rows - 1) + width - side.address;
         let accesses =
-            [RawAccess::read(src, extent(src_pitch)), RawAccess::write(dst, extent(dst_pitch))];
+            [RawAccess::read(src.address, extent(src)), RawAccess::write(dst.address, extent(dst))];
         self.submit("copy", "copy", &accesses, move || {
             // SAFETY: the caller vouches for both ranges while this runs.
             unsafe { copy.run_on_host() };

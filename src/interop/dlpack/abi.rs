@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
+use crate::backend::{ElementType, Encoding};
 use crate::error::{Error, Result};
 
 pub(super) const DEVICE_CPU: i32 = 1;
@@ -21,10 +22,22 @@ pub enum Abi {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
-pub(crate) struct DataType {
+pub(super) struct DataType {
     pub(super) code: u8,
     pub(super) bits: u8,
     pub(super) lanes: u16,
+}
+
+impl DataType {
+    pub(super) fn of(element: ElementType) -> Self {
+        let code = match element.encoding() {
+            Encoding::Signed => 0,
+            Encoding::Unsigned => 1,
+            Encoding::Float => 2,
+            Encoding::BrainFloat => 4,
+        };
+        Self { code, bits: element.size() as u8 * 8, lanes: 1 }
+    }
 }
 
 #[derive(Clone, Copy)]

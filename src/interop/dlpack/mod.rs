@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 pub use abi::Abi;
 
 use self::abi::{DEVICE_CPU, DEVICE_CUDA, DataType, Deletion, Header, Tensor};
+use crate::backend::Typed;
 use crate::config::Backend;
 use crate::error::{Error, Rejected, Result};
 use crate::memory::{DeviceBuffer, DeviceSlice};
@@ -25,24 +26,17 @@ use crate::order::{EventTiming, Operation};
 use crate::process::entry::{self, api};
 use crate::stream::Stream;
 
-pub(crate) trait Sealed {
-    const TYPE: DataType;
-}
-
 /// An element type that DLPack can name: the integers up to 64 bits, and the four float types.
 #[allow(private_bounds)]
-pub trait Element: Pod + Sealed {}
+pub trait TensorElement: Pod + Typed {}
 
-macro_rules! element {
-    ($($code:literal: $($type:ty),*);*) => {$($(
-        impl Sealed for $type {
-            const TYPE: DataType = DataType { code: $code, bits: size_of::<$type>() as u8 * 8, lanes: 1 };
-        }
+/// Another name of [`TensorElement`].
+pub use TensorElement as Element;
 
-        impl Element for $type {}
-    )*)*};
+macro_rules! elements {
+    ($($type:ty),*) => {$(impl TensorElement for $type {})*};
 }
-element!(0: i8, i16, i32, i64; 1: u8, u16, u32, u64; 2: f16, f32, f64; 4: bf16);
+elements!(i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64);
 
 /// DLPack's device type and id for a stream's device.
 fn device_of(stream: &Stream) -> (i32, i32) {
@@ -76,7 +70,7 @@ fn compact(shape: &[usize]) -> Result<(usize, Vec<i64>)> {
 /// `managed` points to a valid tensor of `abi`, whose deleter may be called from any thread. The
 /// rules of [`Stream::wrap_memory`] hold for its memory.
 #[track_caller]
-pub unsafe fn import<T: Element>(
+pub unsafe fn import<T: TensorElement>(
     stream: &Stream,
     managed: *mut c_void,
     abi: Abi,
@@ -99,12 +93,15 @@ pub unsafe fn import<T: Element>(
 }
 
 /// Gives the shape and the length of a tensor that can be a buffer of `T` on `device`.
-unsafe fn check<T: Element>(tensor: &Tensor, device: (i32, i32)) -> Result<(Vec<usize>, usize)> {
+unsafe fn check<T: TensorElement>(
+    tensor: &Tensor,
+    device: (i32, i32),
+) -> Result<(Vec<usize>, usize)> {
     let refuse = |what: String| Error::unsupported(format!("a DLPack tensor {what}"));
     let found = (tensor.device_type, tensor.device_id);
     if found != device {
         return Err(refuse(format!("on device type and id {found:?}, for a stream on {device:?}")));
-    } else if tensor.dtype != T::TYPE {
+    } else if tensor.dtype != DataType::of(T::TYPE) {
         let (DataType { code, bits, lanes }, name) = (tensor.dtype, std::any::type_name::<T>());
         return Err(refuse(format!(
             "of type code {code} with {bits} bits and {lanes} lanes, as {name}"
@@ -191,7 +188,7 @@ unsafe extern "C" fn delete<T: Pod>(managed: *mut c_void) {
 /// # Ok::<(), gpu_device_manager::Error>(())
 /// ```
 #[track_caller]
-pub unsafe fn export<T: Element>(
+pub unsafe fn export<T: TensorElement>(
     buffer: DeviceBuffer<T>,
     shape: &[usize],
     consumer: &Stream,
@@ -223,7 +220,7 @@ pub unsafe fn export<T: Element>(
         device_type,
         device_id,
         ndim,
-        dtype: T::TYPE,
+        dtype: DataType::of(T::TYPE),
         shape,
         strides,
         byte_offset: 0,

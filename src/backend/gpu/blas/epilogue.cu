@@ -28,13 +28,18 @@ __device__ Stored store(Value x) { return x; }
 enum Bias { NO_BIAS, PER_COLUMN, PER_ROW };
 enum Activation { NO_ACTIVATION, RELU, GELU };
 
-extern "C" __global__ void epilogue(Stored* c, const Stored* bias, size_t rows, size_t columns, size_t batch,
-                                    size_t row_stride, size_t batch_stride, Bias bias_kind, Activation activation) {
+// With `sums`, which are dense, it also does the product's scaling: by what `alpha_at` and `beta_at`
+// point to, or else by `alpha` and `beta`.
+extern "C" __global__ void epilogue(Stored* c, const Stored* bias, const float* sums, const float* alpha_at,
+                                    const float* beta_at, size_t rows, size_t columns, size_t batch,
+                                    size_t row_stride, size_t batch_stride, float alpha, float beta,
+                                    Bias bias_kind, Activation activation) {
+    if (sums && alpha_at) alpha = *alpha_at, beta = *beta_at;
     size_t threads = (size_t)gridDim.x * blockDim.x;
     for (size_t at = (size_t)blockIdx.x * blockDim.x + threadIdx.x; at < batch * rows * columns; at += threads) {
         size_t column = at % columns, row = at / columns % rows, matrix = at / columns / rows;
         Stored* entry = c + matrix * batch_stride + row * row_stride + column;
-        Value x = load(*entry);
+        Value x = !sums ? load(*entry) : alpha * sums[at] + (beta != 0 ? beta * load(*entry) : 0);
         if (bias_kind != NO_BIAS) x += load(bias[bias_kind == PER_ROW ? row : column]);
         if (activation == RELU && x < 0) x = 0;
         if (activation == GELU) x = x / 2 * (1 + tanh(Value(0.7978845608028654) * (x + Value(0.044715) * x * x * x)));

@@ -1,60 +1,121 @@
 //! Bias and activation as a pass of their own, for the products that cuBLASLt cannot fuse them into.
+//!
+//! A 16-bit result must be rounded only once. So its sums go to the workspace as `f32`, a tile at a
+//! time, and the second pass also applies alpha and beta.
 
-use std::sync::Arc;
-
-use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
-
-use crate::backend::gpu::context::PrimaryContext;
-use crate::backend::gpu::module::GpuModule;
-use crate::backend::gpu::vendor::nvrtc;
-use crate::backend::{Arguments, Builtin, ElementType, GemmCall, Grid, RawStream};
+use super::cublas::Cublas;
+use crate::backend::gpu::kernels::{OwnKernels, Program};
+use crate::backend::gpu::stream::GpuStream;
+use crate::backend::{
+    Address, Arguments, Bias, ElementType, Function, GemmCall, GemmShape, Grid, Operand, RawAccess,
+    RawStream, Scalars,
+};
 use crate::error::Result;
 
-/// A device's kernels, each compiled on first need.
-pub(crate) struct Epilogues {
-    context: Arc<PrimaryContext>,
-    compiled: Mutex<FxHashMap<ElementType, Arc<Epilogue>>>,
+/// A tile's sides are multiples of this, which keeps its operands as aligned as the whole ones.
+const TILE_STEP: usize = 256;
+
+/// Queues the product, and then its bias and activation.
+///
+/// # Safety
+/// As for [`Handle::gemm`](crate::backend::Handle::gemm), with the context current.
+pub(super) unsafe fn run(
+    cublas: &mut Cublas,
+    kernels: &OwnKernels,
+    stream: &GpuStream,
+    call: &GemmCall,
+    workspace: RawAccess,
+) -> Result<()> {
+    let element = call.shape.element;
+    let (name, define) = match element {
+        ElementType::F16 => ("the bias and activation of f16", "-DF16"),
+        ElementType::Bf16 => ("the bias and activation of bf16", "-DBF16"),
+        ElementType::F32 => ("the bias and activation of f32", "-DF32"),
+        _ => ("the bias and activation of f64", "-DF64"),
+    };
+    // Loaded first, so that a failure leaves c as it was.
+    let loaded = kernels.get(&Program {
+        name,
+        source: include_str!("epilogue.cu"),
+        options: &[define],
+        functions: &["epilogue"],
+        consequence: "products fail whose bias or activation cuBLASLt cannot fuse",
+    })?;
+    loaded
+        .first_use
+        .call_once(|| log::warn!("cuBLASLt cannot fuse {name}: they take a second pass"));
+    let kernel = &*loaded.functions[0];
+    // SAFETY: the caller vouches for the operands. Each tile lies within them, and its sums fit the
+    // half of the workspace that cuBLAS is not given.
+    unsafe {
+        if element.size() > 2 {
+            cublas.product(stream, call, element, workspace)?;
+            return finish(stream, kernel, call, 0);
+        }
+        let half = workspace.bytes / 2;
+        let (sums, rest) = (workspace.address, RawAccess::write(workspace.address + half, half));
+        tiles(call, half / size_of::<f32>()).try_for_each(|tile| {
+            let GemmShape { m, n, .. } = tile.shape;
+            let c = Operand { transposed: false, stride: n, batch_stride: m * n };
+            let scalars = Scalars::Host { alpha: 1.0, beta: 0.0 };
+            let plain = GemmCall { shape: GemmShape { c, ..tile.shape }, scalars, c: sums, ..tile };
+            cublas.product(stream, &plain, ElementType::F32, rest)?;
+            finish(stream, kernel, &tile, sums)
+        })
+    }
 }
 
-pub(crate) struct Epilogue(Builtin);
-
-impl Epilogues {
-    pub(crate) fn new(context: Arc<PrimaryContext>) -> Self {
-        Self { context, compiled: Mutex::default() }
-    }
-
-    pub(crate) fn get(&self, element: ElementType) -> Result<Arc<Epilogue>> {
-        let mut compiled = self.compiled.lock();
-        if let Some(epilogue) = compiled.get(&element) {
-            return Ok(epilogue.clone());
+/// Cuts a product into ones whose results have at most `capacity` elements.
+fn tiles(call: &GemmCall, capacity: usize) -> impl Iterator<Item = GemmCall> {
+    let GemmShape { element, m, n, batch, a, b, c, bias, .. } = call.shape;
+    let fit =
+        |len: usize, most: usize| if len <= most { len } else { most / TILE_STEP * TILE_STEP };
+    let columns = fit(n, (capacity / m).max(capacity.isqrt()));
+    let rows = fit(m, capacity / columns);
+    let matrices = batch.min(capacity / (rows * columns));
+    let corners = (0..batch).step_by(matrices).flat_map(move |matrix| {
+        (0..m)
+            .step_by(rows)
+            .flat_map(move |row| (0..n).step_by(columns).map(move |column| (matrix, row, column)))
+    });
+    corners.map(move |(matrix, row, column)| {
+        let at = |first: Address, operand: Operand, row: usize, column: usize| {
+            let (down, across) = operand.steps();
+            first + (matrix * operand.batch_stride + row * down + column * across) * element.size()
+        };
+        let (m, n, batch) =
+            (rows.min(m - row), columns.min(n - column), matrices.min(batch - matrix));
+        GemmCall {
+            shape: GemmShape { m, n, batch, ..call.shape },
+            scalars: call.scalars,
+            a: at(call.a, a, row, 0),
+            b: at(call.b, b, 0, column),
+            c: at(call.c, c, row, column),
+            bias: call.bias
+                + if bias == Some(Bias::PerRow) { row } else { column } * element.size(),
         }
-        log::warn!(
-            "cuBLASLt cannot fuse the bias or activation of a product in {element:?}: they take a second pass"
-        );
-        let define = format!("-D{element:?}").to_ascii_uppercase();
-        let image = nvrtc::compile(self.context.device, include_str!("epilogue.cu"), &[&define])?;
-        // SAFETY: the image is the compiler's output.
-        let module = unsafe { GpuModule::load(&self.context, &image) }?;
-        let epilogue = Arc::new(Epilogue(Builtin::new(Box::new(module), &["epilogue"])?));
-        Ok(compiled.entry(element).or_insert(epilogue).clone())
-    }
+    })
 }
 
-impl Epilogue {
-    /// # Safety
-    /// As for [`RawStream`], for the result and the bias of `call`.
-    pub(crate) unsafe fn run(&self, stream: &dyn RawStream, call: &GemmCall) -> Result<()> {
-        let shape = &call.shape;
-        let mut arguments = Arguments::default();
-        for value in
-            [call.c, call.bias, shape.m, shape.n, shape.batch, shape.c.stride, shape.c.batch_stride]
-        {
-            arguments.push_value(&value.to_ne_bytes());
-        }
-        shape.epilogue_codes().iter().for_each(|value| arguments.push_value(&value.to_ne_bytes()));
-        let grid = Grid::linear((shape.batch * shape.m * shape.n).min(1 << 22));
-        // SAFETY: these are the kernel's arguments, and it touches only the result and the bias.
-        unsafe { stream.launch(&*self.0.functions[0], &grid, &arguments) }
+/// Launches the second pass. If `sums` is null, c holds the scaled product already.
+unsafe fn finish(
+    stream: &GpuStream,
+    kernel: &dyn Function,
+    call: &GemmCall,
+    sums: Address,
+) -> Result<()> {
+    let shape @ GemmShape { m, n, batch, c, .. } = call.shape;
+    let ([alpha_at, beta_at], scalars) = match call.scalars {
+        Scalars::Host { alpha, beta } => ([0; 2], [alpha as f32, beta as f32]),
+        Scalars::Device { alpha, beta } => ([alpha, beta], [0.0; 2]),
+    };
+    let mut arguments = Arguments::default();
+    for value in [call.c, call.bias, sums, alpha_at, beta_at, m, n, batch, c.stride, c.batch_stride]
+    {
+        arguments.push_value(&value.to_ne_bytes());
     }
+    scalars.iter().for_each(|value| arguments.push_value(&value.to_ne_bytes()));
+    shape.epilogue_codes().iter().for_each(|value| arguments.push_value(&value.to_ne_bytes()));
+    // SAFETY: these are the kernel's arguments, and the caller vouches for the memory.
+    unsafe { stream.launch(kernel, &Grid::linear((batch * m * n).min(1 << 22)), &arguments) }
 }

@@ -5,64 +5,20 @@ use std::ptr;
 
 use rustc_hash::FxHashMap;
 
-use super::{check, types, with_scalars};
+use super::scalars::with_scalars;
 use crate::backend::gpu::context::{Object, PrimaryContext};
 use crate::backend::gpu::stream::GpuStream;
-use crate::backend::loader::functions;
-use crate::backend::{
-    Activation, Bias, ElementType, GemmCall, GemmShape, Operand, RawAccess, Scalars,
-};
+use crate::backend::gpu::vendor::cublas::{self, compute_type, data_type};
+use crate::backend::gpu::vendor::cublaslt::*;
+use crate::backend::{Bias, ElementType, GemmCall, GemmShape, Operand, RawAccess, Scalars};
 use crate::error::Result;
-
-type Raw = *mut c_void;
-type Set = unsafe extern "C" fn(Raw, i32, *const c_void, usize) -> i32;
-
-functions! {
-    Lt from "cuBLASLt" of "cuBLAS" in [format!("libcublasLt.so.{}", super::version()[0])];
-    cublasLtCreate(*mut Raw) -> i32;
-    cublasLtDestroy(Raw) -> i32;
-    cublasLtGetProperty(i32, *mut i32) -> i32;
-    cublasLtMatmulDescCreate(*mut Raw, i32, i32) -> i32;
-    cublasLtMatmulDescDestroy(Raw) -> i32;
-    cublasLtMatmulDescSetAttribute(Raw, i32, *const c_void, usize) -> i32;
-    cublasLtMatrixLayoutCreate(*mut Raw, i32, u64, u64, i64) -> i32;
-    cublasLtMatrixLayoutDestroy(Raw) -> i32;
-    cublasLtMatrixLayoutSetAttribute(Raw, i32, *const c_void, usize) -> i32;
-    cublasLtMatmulPreferenceCreate(*mut Raw) -> i32;
-    cublasLtMatmulPreferenceDestroy(Raw) -> i32;
-    cublasLtMatmulPreferenceSetAttribute(Raw, i32, *const c_void, usize) -> i32;
-    cublasLtMatmulAlgoGetHeuristic(Raw, Raw, Raw, Raw, Raw, Raw, Raw, i32, *mut Heuristic, *mut i32) -> i32;
-    cublasLtMatmul(
-        Raw, Raw, *const c_void, Raw, Raw, Raw, Raw, *const c_void, Raw, Raw, Raw, Raw, *const [u64; 8], Raw, usize, Raw
-    ) -> i32;
-}
-
-const DESC_POINTER_MODE: i32 = 2;
-const DESC_TRANSA: i32 = 3;
-const DESC_TRANSB: i32 = 4;
-const DESC_EPILOGUE: i32 = 7;
-const DESC_BIAS_POINTER: i32 = 8;
-const LAYOUT_BATCH_COUNT: i32 = 5;
-const LAYOUT_BATCH_OFFSET: i32 = 6;
-const PREF_MAX_WORKSPACE_BYTES: i32 = 1;
-const PREF_REDUCTION_SCHEME_MASK: i32 = 3;
-/// Those of B, C and D follow it.
-const PREF_MIN_ALIGNMENT_A: i32 = 5;
-const REDUCE_IN_COMPUTE_TYPE: u32 = 2;
-const REDUCE_ANYHOW: u32 = 7;
-const NOT_SUPPORTED: i32 = 15;
 
 /// Programs with more shapes than this start over.
 const MAX_PLANS: usize = 1024;
 
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Heuristic {
-    algorithm: [u64; 8],
-    workspace_bytes: usize,
-    state: i32,
-    waves: f32,
-    reserved: [i32; 4],
+#[inline]
+fn check(context: &PrimaryContext, function: &'static str, code: i32) -> Result<()> {
+    cublas::check(function, code).map_err(|error| context.explain(error))
 }
 
 /// One of cuBLASLt's descriptors, which live on the host.
@@ -139,7 +95,7 @@ impl Plan {
         workspace: usize,
     ) -> Result<Option<Self>> {
         let (Key { shape, device_scalars, alignments }, (data, compute)) =
-            (Key::of(call), types(&call.shape));
+            (Key::of(call), (data_type(call.shape.element), compute_type(&call.shape)));
         let GemmShape { m, n, k, .. } = shape;
         // SAFETY: every pointer is to a live value or descriptor of the type that the call takes.
         unsafe {
@@ -226,25 +182,16 @@ impl Plan {
     }
 }
 
-/// The `cublasLtEpilogue_t`.
-fn epilogue(shape: &GemmShape) -> u32 {
-    let activation = shape.activation.map_or(0, |activation| match activation {
-        Activation::Relu => 2,
-        Activation::Gelu => 32,
-    });
-    (activation | shape.bias.map_or(0, |_| 4)).max(1)
-}
-
 /// The plans of one handle.
 #[derive(Default)]
-pub(crate) struct Plans(FxHashMap<Key, Option<Plan>>);
+pub(super) struct Plans(FxHashMap<Key, Option<Plan>>);
 
 impl Plans {
     /// Queues the product, or tells that cuBLASLt cannot.
     ///
     /// # Safety
     /// As for [`Handle::gemm`](crate::backend::Handle::gemm), with the context current.
-    pub(crate) unsafe fn run(
+    pub(super) unsafe fn run(
         &mut self,
         context: &PrimaryContext,
         handle: Raw,

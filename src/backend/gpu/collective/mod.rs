@@ -15,14 +15,14 @@ use crate::process::{self, life};
 /// How long a call that has failed waits for NCCL to clean up. The rest goes on behind it.
 const CLEANING: Duration = Duration::from_secs(1);
 
-pub(crate) fn version() -> Result<[i32; 3]> {
+pub(super) fn version() -> Result<[i32; 3]> {
     let (nccl, mut code) = (Nccl::get()?, 0);
     // SAFETY: `code` is writable.
     nccl.check("ncclGetVersion", unsafe { (nccl.ncclGetVersion)(&mut code) })?;
     Ok([code / 10000, code / 100 % 100, code % 100])
 }
 
-pub(crate) fn new_id(context: &PrimaryContext) -> Result<GroupId> {
+pub(super) fn new_id(context: &PrimaryContext) -> Result<GroupId> {
     let (nccl, _entered, mut id) = (Nccl::get()?, context.enter()?, UniqueId([0; 128]));
     // SAFETY: `id` is writable.
     nccl.check("ncclGetUniqueId", unsafe { (nccl.ncclGetUniqueId)(&mut id) })?;
@@ -39,14 +39,14 @@ fn end_within(limit: Duration, ending: impl FnOnce() + Send + 'static) -> Result
     Ok(())
 }
 
-pub(crate) struct NcclCommunicator {
+pub(super) struct NcclCommunicator {
     context: Arc<PrimaryContext>,
     pair: Arc<Pair>,
     limit: Duration,
 }
 
 impl NcclCommunicator {
-    pub(crate) fn join(context: &Arc<PrimaryContext>, member: &Membership) -> Result<Option<Self>> {
+    pub(super) fn join(context: &Arc<PrimaryContext>, member: &Membership) -> Result<Option<Self>> {
         // NCCL's ids hold a socket's address after eight bytes. It would report others as its own fault.
         let family = i32::from(u16::from_ne_bytes([member.id[8], member.id[9]]));
         if ![libc::AF_INET, libc::AF_INET6].contains(&family) {

@@ -22,16 +22,16 @@ use crate::error::Result;
 use crate::process::life;
 
 /// Each is null before it is made and after it has ended.
-pub(crate) struct Pair {
-    pub(crate) nccl: &'static Nccl,
+pub(super) struct Pair {
+    pub(super) nccl: &'static Nccl,
     control: Mutex<Object<c_void>>,
-    pub(crate) worker: Mutex<Object<c_void>>,
+    pub(super) worker: Mutex<Object<c_void>>,
     /// Where NCCL's own thread puts the worker, at any time until the control communicator has ended.
     delivered: AtomicPtr<c_void>,
 }
 
 impl Pair {
-    pub(crate) fn new(nccl: &'static Nccl) -> Self {
+    pub(super) fn new(nccl: &'static Nccl) -> Self {
         let [control, worker] = [(); 2].map(|()| Mutex::new(Object(ptr::null_mut())));
         Self { nccl, control, worker, delivered: AtomicPtr::default() }
     }
@@ -52,16 +52,16 @@ impl Pair {
     }
 
     /// Unlike an abort, this lets the network deliver what the last kernels have sent.
-    pub(crate) fn destroy(&self) {
+    pub(super) fn destroy(&self) {
         self.end(("ncclCommDestroy", self.nccl.ncclCommDestroy));
     }
 
-    pub(crate) fn abort(&self) {
+    pub(super) fn abort(&self) {
         self.end(("ncclCommAbort", self.nccl.ncclCommAbort));
     }
 
     /// False if the time runs out.
-    pub(crate) fn join(&self, member: &Membership) -> Result<bool> {
+    pub(super) fn join(&self, member: &Membership) -> Result<bool> {
         let (nccl, start, mut control) = (self.nccl, Instant::now(), self.control.lock());
         let is_late = || start.elapsed() > member.limit || !life::is_running();
         let (rank, size, id) = (member.rank as i32, member.size as i32, UniqueId(member.id));

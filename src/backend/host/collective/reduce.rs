@@ -4,11 +4,11 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 
 use super::group::Message;
-use crate::backend::{NumberType, Reduction};
+use crate::backend::{ElementType, Reduction};
 
 /// Sets `output` to the reduction of the messages' elements from the byte `offset` on.
 pub(super) fn run(
-    (number, reduction): (NumberType, Reduction),
+    (number, reduction): (ElementType, Reduction),
     messages: &[Message],
     offset: usize,
     output: &mut [u8],
@@ -42,16 +42,18 @@ pub(super) fn run(
         };
     }
     match number {
-        NumberType::I8 => integer!(i8),
-        NumberType::U8 => integer!(u8),
-        NumberType::I32 => integer!(i32),
-        NumberType::U32 => integer!(u32),
-        NumberType::I64 => integer!(i64),
-        NumberType::U64 => integer!(u64),
-        NumberType::F16 => float!(f16, f16::from_f64),
-        NumberType::Bf16 => float!(bf16, bf16::from_f64),
-        NumberType::F32 => float!(f32, |value: f64| value as f32),
-        NumberType::F64 => float!(f64, |value: f64| value),
+        ElementType::I8 => integer!(i8),
+        ElementType::U8 => integer!(u8),
+        ElementType::I16 => integer!(i16),
+        ElementType::U16 => integer!(u16),
+        ElementType::I32 => integer!(i32),
+        ElementType::U32 => integer!(u32),
+        ElementType::I64 => integer!(i64),
+        ElementType::U64 => integer!(u64),
+        ElementType::F16 => float!(f16, f16::from_f64),
+        ElementType::Bf16 => float!(bf16, bf16::from_f64),
+        ElementType::F32 => float!(f32, |value: f64| value as f32),
+        ElementType::F64 => float!(f64, |value: f64| value),
     }
 }
 

@@ -11,8 +11,8 @@ pub(super) const PASS_THREADS: u32 = 256;
 pub(super) const PRODUCT_THREADS: u32 = 384;
 pub(super) const SHARED_BYTES: u32 = 220 << 10;
 
-/// What padding and rounding may add to scratch memory beyond the size of the operands.
-const SPARE_BYTES: usize = 64 << 20;
+/// What padding may add to scratch memory beyond the size of the operands.
+const SPARE_BYTES: usize = 62 << 20;
 
 pub(super) struct Plan {
     /// The lines of a and of b, in whole eights.
@@ -40,9 +40,7 @@ impl Plan {
             patches: count((m.div_ceil(PATCH) + n.div_ceil(PATCH)) * blocks)?,
             thread_blocks: count(tiles)?.min(device.processors),
         };
-        if crate::memory::size_class(plan.scratch_bytes())
-            > (m + n) * k * size_of::<f32>() + SPARE_BYTES
-        {
+        if plan.scratch_bytes() > (m + n) * k * size_of::<f32>() + SPARE_BYTES {
             return Err("padding would take too much scratch memory");
         }
         Ok(plan)

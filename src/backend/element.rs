@@ -1,0 +1,68 @@
+//! The one table of element types. GEMM, reductions and DLPack each take a part of it.
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+/// What the bits of an element mean.
+#[derive(Clone, Copy)]
+pub(crate) enum Encoding {
+    Signed,
+    Unsigned,
+    Float,
+    BrainFloat,
+}
+
+/// A Rust type that is in the table. Being private, it also seals the public element traits.
+pub(crate) trait Typed: Pod {
+    const TYPE: ElementType;
+}
+
+macro_rules! table {
+    ($($name:ident: $type:ty, $encoding:ident;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub(crate) enum ElementType {
+            $($name,)*
+        }
+
+        impl ElementType {
+            #[inline]
+            pub(crate) const fn size(self) -> usize {
+                match self {
+                    $(Self::$name => size_of::<$type>(),)*
+                }
+            }
+
+            pub(crate) const fn encoding(self) -> Encoding {
+                match self {
+                    $(Self::$name => Encoding::$encoding,)*
+                }
+            }
+        }
+
+        $(impl Typed for $type {
+            const TYPE: ElementType = ElementType::$name;
+        })*
+    };
+}
+
+table! {
+    I8: i8, Signed;
+    I16: i16, Signed;
+    I32: i32, Signed;
+    I64: i64, Signed;
+    U8: u8, Unsigned;
+    U16: u16, Unsigned;
+    U32: u32, Unsigned;
+    U64: u64, Unsigned;
+    F16: f16, Float;
+    Bf16: bf16, BrainFloat;
+    F32: f32, Float;
+    F64: f64, Float;
+}
+
+impl ElementType {
+    /// The size of a product's alpha and beta, and of its sums.
+    pub(crate) fn scalar_size(self) -> usize {
+        self.size().max(4)
+    }
+}

@@ -1,0 +1,202 @@
+//! A cuBLAS handle: its state, and plain products through it.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+
+use cublas_sys::{cublasAtomicsMode_t, cublasOperation_t, cublasPointerMode_t};
+
+use super::scalars::with_scalars;
+use crate::backend::gpu::context::{Object, PrimaryContext};
+use crate::backend::gpu::stream::GpuStream;
+use crate::backend::gpu::vendor::cublas::{
+    self, DEFAULT_MATH, DISALLOW_REDUCED_PRECISION_REDUCTION, GEMM_DEFAULT, compute_type,
+    cublasGemmStridedBatchedEx, cublasSetMathMode, cublasSetSmCountTarget, cublasSetWorkspace_v2,
+    data_type,
+};
+use crate::backend::{ElementType, GemmCall, Operand, RawAccess, Scalars};
+use crate::config::Precision;
+use crate::error::Result;
+
+/// Calls a function of cuBLAS, and checks its status.
+macro_rules! blas {
+    ($context:expr, $($module:ident)::+($($argument:expr),* $(,)?)) => {{
+        let code = $($module)::+($($argument),*) as i32;
+        cublas::check(*[$(stringify!($module)),+].last().unwrap_or(&""), code)
+            .map_err(|error| $context.explain(error))
+    }};
+}
+
+/// All of a handle's state that a call depends on.
+#[derive(Clone, Copy, PartialEq)]
+struct Binding {
+    stream: u64,
+    workspace: Option<RawAccess>,
+    device_scalars: bool,
+    math: i32,
+}
+
+pub(super) struct Cublas {
+    context: Arc<PrimaryContext>,
+    raw: Object<cublas_sys::Struct_cublasContext>,
+    /// `None` if unknown, as after a lease.
+    binding: Option<Binding>,
+}
+
+impl Cublas {
+    pub(super) fn create(context: &Arc<PrimaryContext>) -> Result<Self> {
+        let (_entered, mut raw) = (context.enter()?, ptr::null_mut());
+        // SAFETY: `raw` is writable.
+        unsafe { blas!(context, cublas_sys::cublasCreate_v2(&mut raw)) }?;
+        Ok(Self { context: context.clone(), raw: Object(raw), binding: None })
+    }
+
+    /// The handle, which serves as one of cuBLASLt too.
+    pub(super) fn raw(&self) -> *mut c_void {
+        self.raw.0.cast()
+    }
+
+    /// Puts the handle into its default modes, for a user who may change them.
+    pub(super) fn lend(
+        &mut self,
+        stream: &GpuStream,
+        workspace: Option<RawAccess>,
+    ) -> Result<*mut c_void> {
+        self.bind(stream, workspace, false, DEFAULT_MATH)?;
+        self.binding = None;
+        Ok(self.raw())
+    }
+
+    fn bind(
+        &mut self,
+        stream: &GpuStream,
+        workspace: Option<RawAccess>,
+        device_scalars: bool,
+        math: i32,
+    ) -> Result<()> {
+        let binding = Binding { stream: stream.serial, workspace, device_scalars, math };
+        if self.binding.take() != Some(binding) {
+            let (context, raw) = (&self.context, self.raw.0);
+            let pointers = match device_scalars {
+                true => cublasPointerMode_t::CUBLAS_POINTER_MODE_DEVICE,
+                false => cublasPointerMode_t::CUBLAS_POINTER_MODE_HOST,
+            };
+            // SAFETY: the handle and the stream are alive. The workspace is used only by work that is
+            // queued while it is leased. Setting the stream resets it, so it comes second.
+            unsafe {
+                blas!(context, cublas_sys::cublasSetStream_v2(raw, stream.raw.0.cast()))?;
+                if let Some(RawAccess { address, bytes, .. }) = workspace {
+                    blas!(context, cublasSetWorkspace_v2(raw, address as _, bytes))?;
+                }
+                blas!(context, cublas_sys::cublasSetPointerMode_v2(raw, pointers))?;
+                blas!(
+                    context,
+                    cublas_sys::cublasSetAtomicsMode(
+                        raw,
+                        cublasAtomicsMode_t::CUBLAS_ATOMICS_NOT_ALLOWED
+                    )
+                )?;
+                blas!(context, cublasSetMathMode(raw, math))?;
+                blas!(context, cublasSetSmCountTarget(raw, 0))?;
+            }
+        }
+        self.binding = Some(binding);
+        Ok(())
+    }
+
+    /// The product without bias and activation. cuBLAS is column-major, so it computes cᵀ = bᵀ * aᵀ.
+    ///
+    /// # Safety
+    /// As for [`Handle::gemm`](crate::backend::Handle::gemm), with the context current and with
+    /// elements of `result` in c.
+    pub(super) unsafe fn product(
+        &mut self,
+        stream: &GpuStream,
+        call: &GemmCall,
+        result: ElementType,
+        workspace: RawAccess,
+    ) -> Result<()> {
+        let shape = &call.shape;
+        let math = if shape.element.size() == 2 {
+            DISALLOW_REDUCED_PRECISION_REDUCTION
+        } else {
+            DEFAULT_MATH
+        };
+        self.bind(stream, Some(workspace), matches!(call.scalars, Scalars::Device { .. }), math)?;
+        let operation = |operand: Operand| match operand.transposed {
+            true => cublasOperation_t::CUBLAS_OP_T,
+            false => cublasOperation_t::CUBLAS_OP_N,
+        };
+        let (context, raw, compute) = (&self.context, self.raw.0, compute_type(shape));
+        let data = data_type(shape.element);
+        let (transa, transb) = (operation(shape.a), operation(shape.b));
+        let [m, n, k, batch] = [shape.m, shape.n, shape.k, shape.batch].map(|count| count as i32);
+        let [lda, ldb, ldc] = [shape.a, shape.b, shape.c].map(|operand| operand.stride as i32);
+        let [step_a, step_b, step_c] =
+            [shape.a, shape.b, shape.c].map(|operand| operand.batch_stride as i64);
+        let GemmCall { a, b, c, .. } = *call;
+        // SAFETY: the caller vouches for the operands, and the scalars are of the type of the sums.
+        with_scalars(call, |[alpha, beta]| unsafe {
+            if (shape.element, shape.precision, batch) == (ElementType::F32, Precision::Full, 1) {
+                blas!(
+                    context,
+                    cublas_sys::cublasSgemm_v2(
+                        raw,
+                        transb,
+                        transa,
+                        n,
+                        m,
+                        k,
+                        alpha.cast(),
+                        b as _,
+                        ldb,
+                        a as _,
+                        lda,
+                        beta.cast(),
+                        c as _,
+                        ldc,
+                    )
+                )
+            } else {
+                blas!(
+                    context,
+                    cublasGemmStridedBatchedEx(
+                        raw,
+                        transb,
+                        transa,
+                        n,
+                        m,
+                        k,
+                        alpha,
+                        b as _,
+                        data,
+                        ldb,
+                        step_b,
+                        a as _,
+                        data,
+                        lda,
+                        step_a,
+                        beta,
+                        c as _,
+                        data_type(result),
+                        ldc,
+                        step_c,
+                        batch,
+                        compute,
+                        GEMM_DEFAULT,
+                    )
+                )
+            }
+        })
+    }
+}
+
+impl Drop for Cublas {
+    fn drop(&mut self) {
+        let raw = self.raw;
+        // SAFETY: the handle is ours, and not leased.
+        self.context.destroy_outside_captures(move |context| unsafe {
+            blas!(context, cublas_sys::cublasDestroy_v2(raw.get()))
+        });
+    }
+}

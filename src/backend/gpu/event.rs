@@ -1,0 +1,56 @@
+//! Events.
+
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cust::sys;
+
+use super::context::{Object, PrimaryContext};
+use super::vendor::status::cu;
+use crate::backend::{RawEvent, own};
+use crate::error::Result;
+
+pub(super) struct GpuEvent {
+    context: Arc<PrimaryContext>,
+    pub(super) raw: Object<sys::CUevent_st>,
+}
+
+impl GpuEvent {
+    pub(super) fn create(context: &Arc<PrimaryContext>, timed: bool) -> Result<Self> {
+        use cust::event::EventFlags;
+        let (mut raw, flags) =
+            (ptr::null_mut(), if timed { EventFlags::DEFAULT } else { EventFlags::DISABLE_TIMING });
+        // SAFETY: `raw` is writable.
+        context.call(|| unsafe { cu!(cuEventCreate(&raw mut raw, flags.bits())) })?;
+        Ok(Self { context: context.clone(), raw: Object(raw) })
+    }
+}
+
+impl RawEvent for GpuEvent {
+    fn is_done(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        self.context.query(|| unsafe { cu!(cuEventQuery(self.raw.0)) })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        self.context.call(|| unsafe { cu!(cuEventSynchronize(self.raw.0)) })
+    }
+
+    fn elapsed_since(&self, start: &dyn RawEvent) -> Result<Duration> {
+        let (mut milliseconds, start) = (0f32, own::<Self>(start).raw.0);
+        // SAFETY: both events are alive, and the output is writable.
+        self.context.call(|| unsafe {
+            cu!(cuEventElapsedTime(&raw mut milliseconds, start, self.raw.0))
+        })?;
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+}
+
+impl Drop for GpuEvent {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours. The driver keeps it for the waits that are queued on it.
+        self.context.destroy(|| self.context.check(unsafe { cu!(cuEventDestroy_v2(self.raw.0)) }));
+    }
+}

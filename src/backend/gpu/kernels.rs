@@ -1,0 +1,72 @@
+//! The one holder of the library's own kernels.
+
+use std::sync::{Arc, Once};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::context::PrimaryContext;
+use super::module::GpuModule;
+use super::vendor::nvrtc;
+use crate::backend::{Function, RawModule};
+use crate::error::Result;
+
+/// CUDA C++ that is compiled on first need.
+pub(super) struct Program<'a> {
+    /// Tells it from all other programs, and from the same source with other options.
+    pub(super) name: &'static str,
+    pub(super) source: &'a str,
+    pub(super) options: &'a [&'a str],
+    pub(super) functions: &'a [&'a str],
+    /// What the log warns of, once, if the program cannot be had.
+    pub(super) consequence: &'a str,
+}
+
+/// A program's kernels. They last as long as the device, whose release waits for their launches.
+pub(super) struct Loaded {
+    /// In the order of [`Program::functions`].
+    pub(super) functions: Vec<Box<dyn Function>>,
+    /// For what is to be logged once for each device.
+    pub(super) first_use: Once,
+    _module: GpuModule,
+}
+
+/// Each program has a lock of its own, so that compiling one does not hold up the others.
+type Slot = Arc<Mutex<Option<Result<Arc<Loaded>>>>>;
+
+pub(super) struct OwnKernels {
+    pub(super) context: Arc<PrimaryContext>,
+    programs: Mutex<FxHashMap<&'static str, Slot>>,
+}
+
+impl OwnKernels {
+    pub(super) fn new(context: Arc<PrimaryContext>) -> Self {
+        Self { context, programs: Mutex::default() }
+    }
+
+    /// A failure is final, unless it is for lack of memory.
+    pub(super) fn get(&self, program: &Program<'_>) -> Result<Arc<Loaded>> {
+        let slot = self.programs.lock().entry(program.name).or_default().clone();
+        let mut slot = slot.lock();
+        if let Some(known) = &*slot {
+            return known.clone();
+        }
+        let loaded = self.load(program);
+        match &loaded {
+            Err(error) if error.is_exhausted() => return loaded,
+            Err(error) => log::warn!("{}: {error}", program.consequence),
+            Ok(_) => {}
+        }
+        slot.insert(loaded).clone()
+    }
+
+    fn load(&self, program: &Program<'_>) -> Result<Arc<Loaded>> {
+        log::debug!("compiling the kernels for {}", program.name);
+        let image = nvrtc::compile(self.context.device, program.source, program.options)?;
+        // SAFETY: the image is the compiler's output.
+        let module = unsafe { GpuModule::load(&self.context, &image) }?;
+        let functions = program.functions.iter().map(|name| module.function(name));
+        let functions = functions.collect::<Result<_>>()?;
+        Ok(Arc::new(Loaded { functions, first_use: Once::new(), _module: module }))
+    }
+}
