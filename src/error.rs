@@ -1,8 +1,9 @@
 //! The one error type, and the causes it can carry.
 
 use std::fmt;
-use std::panic::Location;
+use std::panic::{AssertUnwindSafe, Location};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -12,7 +13,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failed call: its name, the cause, and the caller's file and line.
 ///
-/// `Debug` prints the same line as `Display`, so `fn main() -> Result<()>` reads well.
+/// `Debug` prints the same line as `Display`, so `fn main() -> Result<()>` reads well. Where another
+/// error lies behind it, such as an `io::Error` or the driver's error that lost a device, the line
+/// includes that one's text, and `source()` gives the error itself.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Error(Box<Details>);
@@ -20,6 +23,7 @@ pub struct Error(Box<Details>);
 #[derive(Clone)]
 struct Details {
     kind: ErrorKind,
+    source: Option<Arc<AssertUnwindSafe<Box<dyn std::error::Error + Send + Sync>>>>,
     call: Option<(&'static str, &'static Location<'static>)>,
 }
 
@@ -44,7 +48,9 @@ pub enum ErrorKind {
     NotInitialized,
 
     /// The object is from before `release_device`.
-    #[error("device {device} was released: call init_device and make new streams and buffers")]
+    #[error(
+        "device {device} was released: choose the device again, call init_device and make new streams and buffers"
+    )]
     #[non_exhaustive]
     Released { device: u32 },
 
@@ -205,6 +211,15 @@ impl Error {
     }
 
     #[cold]
+    pub(crate) fn caused_by(
+        mut self,
+        source: impl std::error::Error + Send + Sync + 'static,
+    ) -> Self {
+        self.0.source = Some(Arc::new(AssertUnwindSafe(Box::new(source))));
+        self
+    }
+
+    #[cold]
     pub(crate) fn invalid(reason: impl Into<String>) -> Self {
         ErrorKind::InvalidArgument { reason: reason.into() }.into()
     }
@@ -230,8 +245,8 @@ impl Error {
     }
 
     #[cold]
-    pub(crate) fn capture(reason: &'static str) -> Self {
-        ErrorKind::Capture { reason: reason.to_owned() }.into()
+    pub(crate) fn capture(reason: impl Into<String>) -> Self {
+        ErrorKind::Capture { reason: reason.into() }.into()
     }
 
     #[cold]
@@ -247,7 +262,7 @@ impl Error {
 impl From<ErrorKind> for Error {
     #[cold]
     fn from(kind: ErrorKind) -> Self {
-        Self(Box::new(Details { kind, call: None }))
+        Self(Box::new(Details { kind, source: None, call: None }))
     }
 }
 
@@ -268,7 +283,11 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_ref().map(|source| &*source.0 as _)
+    }
+}
 
 /// The error of a call that takes its argument by value. It hands the argument back, and `?`
 /// turns it into an [`Error`].
@@ -298,4 +317,8 @@ impl<T> fmt::Debug for Rejected<T> {
     }
 }
 
-impl<T> std::error::Error for Rejected<T> {}
+impl<T> std::error::Error for Rejected<T> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
+    }
+}

@@ -12,19 +12,18 @@ use crate::error::{Error, ErrorKind, Result};
 pub(crate) struct Health {
     device: u32,
     released: AtomicBool,
-    lost: OnceLock<String>,
-    /// The devices that are lost with this one.
-    followers: Mutex<Vec<Weak<Health>>>,
+    /// The error that every call gives from now on.
+    lost: OnceLock<Error>,
+    /// Whether its work can be aborted, and then looks as if it were done. That of collectives can.
+    is_abortable: AtomicBool,
+    /// The devices that have waited for abortable work of this one, and so are lost with it.
+    dependents: Mutex<Vec<Weak<Health>>>,
 }
 
 impl Health {
     pub(crate) fn new(device: u32) -> Self {
-        Self {
-            device,
-            released: AtomicBool::new(false),
-            lost: OnceLock::new(),
-            followers: Mutex::default(),
-        }
+        let (released, lost, is_abortable, dependents) = Default::default();
+        Self { device, released, lost, is_abortable, dependents }
     }
 
     #[inline]
@@ -37,12 +36,11 @@ impl Health {
 
     #[inline]
     pub(crate) fn check_not_lost(&self) -> Result<()> {
-        self.lost.get().map_or(Ok(()), |cause| Err(self.lost_error(cause)))
-    }
-
-    #[inline]
-    pub(crate) fn takes_work(&self) -> bool {
-        !self.is_released() && !self.is_lost()
+        #[cold]
+        fn fail(error: &Error) -> Result<()> {
+            Err(error.clone())
+        }
+        self.lost.get().map_or(Ok(()), fail)
     }
 
     #[inline]
@@ -61,29 +59,45 @@ impl Health {
 
     /// Gives the error of the first cause, which need not be this one.
     pub(crate) fn lose(&self, cause: String) -> Error {
-        if self.lost.set(cause).is_ok() {
-            let error = self.lost_error(self.lost.wait());
+        self.set_lost(ErrorKind::DeviceLost { device: self.device, cause }.into())
+    }
+
+    /// Like [`lose`](Self::lose), for a cause that reads as `prefix` and then `source`.
+    pub(crate) fn lose_by(&self, prefix: &str, source: Error) -> Error {
+        let kind =
+            ErrorKind::DeviceLost { device: self.device, cause: format!("{prefix}{source}") };
+        self.set_lost(Error::from(kind).caused_by(source))
+    }
+
+    fn set_lost(&self, error: Error) -> Error {
+        if self.lost.set(error.clone()).is_ok() {
             log::error!("{error}");
-            let followers = std::mem::take(&mut *self.followers.lock());
-            for follower in followers.iter().filter_map(Weak::upgrade) {
-                follower
-                    .lose(format!("it has waited for work that may have been cut short: {error}"));
+            let dependents = std::mem::take(&mut *self.dependents.lock());
+            for dependent in dependents.iter().filter_map(Weak::upgrade) {
+                dependent.lose_by(
+                    "it has waited for work that may have been cut short: ",
+                    error.clone(),
+                );
             }
         }
-        self.lost_error(self.lost.wait())
+        self.lost.wait().clone()
     }
 
-    /// From now on this device is lost with `leader`. An error if that is lost already.
-    pub(crate) fn follow(self: &Arc<Self>, leader: &Self) -> Result<()> {
-        let mut followers = leader.followers.lock();
-        if !followers.iter().any(|known| known.as_ptr() == Arc::as_ptr(self)) {
-            followers.push(Arc::downgrade(self));
+    /// Call before such work is queued.
+    pub(crate) fn expect_aborts(&self) {
+        self.is_abortable.store(true, SeqCst);
+    }
+
+    /// Call before this device waits for work of `other`. If that work can be aborted, the wait ends
+    /// as usual, and what follows it would take garbage for a result. So this device is then lost too.
+    pub(crate) fn depend_on(self: &Arc<Self>, other: &Self) -> Result<()> {
+        if std::ptr::eq(&**self, other) || !other.is_abortable.load(SeqCst) {
+            return Ok(());
         }
-        leader.check_not_lost()
-    }
-
-    #[cold]
-    fn lost_error(&self, cause: &str) -> Error {
-        ErrorKind::DeviceLost { device: self.device, cause: cause.to_owned() }.into()
+        self.expect_aborts();
+        let mut dependents = other.dependents.lock();
+        dependents.retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(self));
+        dependents.push(Arc::downgrade(self));
+        other.check_not_lost()
     }
 }

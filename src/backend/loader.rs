@@ -25,7 +25,7 @@ fn reason(error: &libloading::Error) -> String {
 impl Loaded {
     /// Loads the first of `files` that the system's loader finds.
     pub(crate) fn open(name: Name, files: &[String]) -> Result<Self> {
-        let mut tried = Vec::new();
+        let (mut tried, mut first_failure) = (Vec::new(), None);
         for file in files {
             // SAFETY: these are NVIDIA's libraries, whose initialisers are safe to run.
             match unsafe { libloading::Library::new(file) } {
@@ -38,10 +38,13 @@ impl Loaded {
                         library: Box::leak(Box::new(library)),
                     });
                 }
-                Err(error) => tried.push(format!("{file} ({})", reason(&error))),
+                Err(error) => {
+                    tried.push(format!("{file} ({})", reason(&error)));
+                    first_failure.get_or_insert(error);
+                }
             }
         }
-        Err(missing(name, tried.join(", ")))
+        Err(first_failure.into_iter().fold(missing(name, tried.join(", ")), Error::caused_by))
     }
 
     /// # Safety
@@ -51,6 +54,7 @@ impl Loaded {
         let found = unsafe { self.library.get::<F>(symbol) }.map(|function| *function);
         found.map_err(|error| {
             missing(self.name, format!("{symbol} in {} ({})", self.file, reason(&error)))
+                .caused_by(error)
         })
     }
 }

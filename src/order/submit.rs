@@ -95,7 +95,10 @@ impl Timeline {
             && !operation.is_replay
             && operation.timing != EventTiming::Now;
         let is_observed = log::max_level() == log::LevelFilter::Trace || self.context.is_observed();
-        if !is_plain || is_observed || self.capture().is_some() || !self.context.health.takes_work()
+        if !is_plain
+            || is_observed
+            || self.capture().is_some()
+            || self.context.health.check().is_err()
         {
             return None;
         }

@@ -66,7 +66,8 @@ impl Timeline {
             if commons.meets_ranks.load(Relaxed) {
                 awaits_ranks = true;
                 if !Arc::ptr_eq(context, &self.context) {
-                    self.context.health.follow(&context.health)?;
+                    context.health.expect_aborts();
+                    self.context.health.depend_on(&context.health)?;
                 }
             }
         }

@@ -14,7 +14,8 @@ use crate::error::{Error, Result};
 /// Starts a detached thread named `gpu-<role>`.
 pub(crate) fn spawn(role: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
     let started = thread::Builder::new().name(format!("gpu-{role}")).spawn(body);
-    started.map(drop).map_err(|cause| Error::exhausted(format!("no {role} thread: {cause}")))
+    let failure = |cause| Error::exhausted(format!("no {role} thread: {cause}")).caused_by(cause);
+    started.map(drop).map_err(failure)
 }
 
 /// Pauses between polls: briefly at first, then long enough to leave the core to others.

@@ -121,10 +121,10 @@ impl TraceFile {
     /// Ends the trace here, as something is missing from it.
     pub(crate) fn fail(&self, cause: &Error) {
         _ = self.flush();
-        self.note(&mut self.state.lock(), cause);
+        self.note(&mut self.state.lock(), cause.clone());
     }
 
-    fn note(&self, state: &mut State, cause: impl ToString) {
+    fn note(&self, state: &mut State, cause: impl std::error::Error + Send + Sync + 'static) {
         if state.failure.is_none() {
             let error = state.failure.insert(failure(&self.path, cause));
             log::error!("{error}");
@@ -132,8 +132,9 @@ impl TraceFile {
     }
 }
 
-fn failure(path: &Path, cause: impl ToString) -> Error {
-    ErrorKind::Trace { path: path.to_owned(), cause: cause.to_string() }.into()
+fn failure(path: &Path, cause: impl std::error::Error + Send + Sync + 'static) -> Error {
+    Error::from(ErrorKind::Trace { path: path.to_owned(), cause: cause.to_string() })
+        .caused_by(cause)
 }
 
 impl Drop for TraceFile {

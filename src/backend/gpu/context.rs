@@ -115,11 +115,7 @@ impl PrimaryContext {
 
     #[cold]
     fn fail(&self, status: Status) -> Error {
-        if status.is_sticky() {
-            self.health.lose(status.error().to_string())
-        } else {
-            status.error()
-        }
+        if status.is_sticky() { self.health.lose_by("", status.error()) } else { status.error() }
     }
 
     #[inline]

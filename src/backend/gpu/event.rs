@@ -8,6 +8,7 @@ use cust::sys;
 
 use super::context::{Object, PrimaryContext};
 use super::vendor::status::cu;
+use super::wait;
 use crate::backend::{RawEvent, own};
 use crate::error::Result;
 
@@ -34,8 +35,7 @@ impl RawEvent for GpuEvent {
     }
 
     fn synchronize(&self) -> Result<()> {
-        // SAFETY: the event is alive.
-        self.context.call(|| unsafe { cu!(cuEventSynchronize(self.raw.0)) })
+        wait::poll(|_| self.is_done())
     }
 
     fn elapsed_since(&self, start: &dyn RawEvent) -> Result<Duration> {

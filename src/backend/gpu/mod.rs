@@ -15,6 +15,7 @@ mod kernels;
 mod module;
 mod stream;
 mod vendor;
+mod wait;
 
 use std::sync::Arc;
 
@@ -33,38 +34,40 @@ pub(super) struct GpuPlatform {
 
 impl GpuPlatform {
     pub(super) fn start() -> Result<Self> {
-        let count = count_devices().map_err(|cause| {
+        let no_device = |cause: String| {
             let visible = std::env::var_os("CUDA_VISIBLE_DEVICES");
             let hint = visible.map(|value| format!(" (CUDA_VISIBLE_DEVICES is {value:?})"));
-            ErrorKind::NoDevice { cause: cause + &hint.unwrap_or_default() }
+            Error::from(ErrorKind::NoDevice { cause: cause + &hint.unwrap_or_default() })
+        };
+        let (count, (major, minor)) = start_driver().map_err(|error| {
+            let cause = match *error.kind() {
+                ErrorKind::Driver { code, .. } => format!("{error}; {}", remedy(code)),
+                _ => error.to_string(),
+            };
+            no_device(cause).caused_by(error)
         })?;
+        let [linked, ..] = cublas::version();
+        if count == 0 {
+            return Err(no_device(format!("the driver shows none; {}", remedy(NO_DEVICE))));
+        } else if major < linked {
+            return Err(no_device(format!(
+                "the driver is for CUDA {major}.{minor}, and this program links cuBLAS {linked}; update the driver, or build with an older toolkit"
+            )));
+        }
         life::watch_exit("cuInit");
         Ok(Self { count })
     }
 }
 
-/// Starts the driver. An error is the cause, and what to do about it.
-fn count_devices() -> Result<u32, String> {
-    let explain = |error: Error| match *error.kind() {
-        ErrorKind::Driver { code, .. } => format!("{error}; {}", remedy(code)),
-        _ => error.to_string(),
-    };
+/// Gives the number of devices, and the driver's version.
+fn start_driver() -> Result<(u32, (i32, i32))> {
     let mut count = 0;
     // SAFETY: `count` is writable.
     unsafe {
-        cu!(cuInit(0)).check().map_err(explain)?;
-        cu!(cuDeviceGetCount(&raw mut count)).check().map_err(explain)?;
+        cu!(cuInit(0)).check()?;
+        cu!(cuDeviceGetCount(&raw mut count)).check()?;
     }
-    let ((major, minor), [linked, ..]) = (driver_version().map_err(explain)?, cublas::version());
-    if count == 0 {
-        Err(format!("the driver shows none; {}", remedy(NO_DEVICE)))
-    } else if major < linked {
-        Err(format!(
-            "the driver is for CUDA {major}.{minor}, and this program links cuBLAS {linked}; update the driver, or build with an older toolkit"
-        ))
-    } else {
-        Ok(count as u32)
-    }
+    Ok((count as u32, driver_version()?))
 }
 
 /// What to do when the driver does not start with this status.

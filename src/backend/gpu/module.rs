@@ -10,7 +10,7 @@ use super::context::{Object, PrimaryContext};
 use super::vendor::cuda::attribute;
 use super::vendor::status::{NOT_FOUND, OUT_OF_MEMORY, cu, text_in};
 use crate::backend::{Function, FunctionLimits, RawModule};
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 pub(super) struct GpuModule {
     context: Arc<PrimaryContext>,
@@ -43,10 +43,10 @@ impl GpuModule {
         match context.check(status) {
             Ok(()) => Ok(Self { context: context.clone(), raw: Object(raw) }),
             Err(error) if status.is_sticky() || status.code == OUT_OF_MEMORY => Err(error),
-            Err(error) => Err(ErrorKind::Compile {
-                log: format!("{}\n{error}", text_in(&log)).trim().to_owned(),
+            Err(error) => {
+                let log = format!("{}\n{error}", text_in(&log)).trim().to_owned();
+                Err(Error::from(ErrorKind::Compile { log }).caused_by(error))
             }
-            .into()),
         }
     }
 }

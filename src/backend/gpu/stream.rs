@@ -4,22 +4,27 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use cust::stream::StreamFlags;
 use cust::sys::{self, CUstream};
 use parking_lot::Mutex;
 
 use super::context::{Capturing, Object, PrimaryContext};
-use super::copy;
 use super::event::GpuEvent;
 use super::kernels::OwnKernels;
 use super::module::GpuFunction;
 use super::vendor::cuda::{LaunchConfig, STREAM_LEGACY, STREAM_PER_THREAD, cuLaunchKernelEx};
 use super::vendor::status::{Status, cu, retype};
+use super::{copy, wait};
 use crate::backend::{
     Address, Arguments, Copy3d, Function, Grid, Pattern, RawEvent, RawGraph, RawStream, Route, own,
 };
 use crate::error::{Error, Result};
+
+/// For this long a wait asks whether the stream is idle, which is the quickest. After that it goes by an
+/// event, as other threads may keep the stream busy for ever.
+const WITHOUT_EVENT: Duration = Duration::from_micros(200);
 
 pub(super) struct GpuStream {
     context: Arc<PrimaryContext>,
@@ -113,8 +118,13 @@ impl RawStream for GpuStream {
     }
 
     fn synchronize(&self) -> Result<()> {
-        // SAFETY: the stream is alive.
-        self.context.call(|| unsafe { cu!(cuStreamSynchronize(self.raw.0)) })
+        let mut end: Option<GpuEvent> = None;
+        wait::poll(|waited| {
+            if end.is_none() && waited > WITHOUT_EVENT {
+                self.record(end.insert(GpuEvent::create(&self.context, false)?))?;
+            }
+            end.as_ref().map_or_else(|| self.is_idle(), GpuEvent::is_done)
+        })
     }
 
     fn alloc(&self, bytes: usize) -> Result<Address> {
