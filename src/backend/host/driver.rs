@@ -55,7 +55,7 @@ impl Driver for HostDriver {
     }
 
     fn synchronize_device(&self) {
-        self.device.core.synchronize_device();
+        self.device.executor.synchronize_device();
     }
 
     fn create_stream(&self, _priority: u32) -> Result<Arc<dyn RawStream>> {

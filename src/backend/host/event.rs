@@ -5,20 +5,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::check::Clock;
+use super::capture::CapturedWork;
+use super::check::{Clock, Moment};
 use super::device::HostDevice;
-use super::stream::CapturedWork;
-use super::worker::Position;
 use crate::backend::{RawEvent, own};
 use crate::config::check::Live;
 use crate::error::{Error, Result};
-
-/// A place in a worker, and what the race detector knows to come before it.
-#[derive(Clone)]
-pub(super) struct Moment {
-    pub(super) position: Position,
-    pub(super) clock: Clock,
-}
 
 impl Moment {
     pub(super) fn is_done(&self, device: &HostDevice) -> Result<bool> {
@@ -27,7 +19,7 @@ impl Moment {
             None => self.position.is_done(),
         };
         // Work that a lost device skipped is not done.
-        device.core.health.check_not_lost().map(|()| done)
+        device.executor.health.check_not_lost().map(|()| done)
     }
 
     pub(super) fn wait(&self, device: &HostDevice) -> Result<()> {
@@ -35,7 +27,7 @@ impl Moment {
             Some(checking) => checking.finish(self),
             None => self.position.wait(),
         }
-        device.core.health.check_not_lost()
+        device.executor.health.check_not_lost()
     }
 }
 

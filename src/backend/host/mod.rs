@@ -1,13 +1,15 @@
 //! The host backend: devices made of threads and host memory.
 //!
-//! Each stream is a [`worker::Worker`] of work with a thread of its own, so a missing wait shows here as
+//! Each stream has a [`worker`] with a thread of its own, so a missing wait shows here as
 //! it does on a GPU. In checking mode the workers have no threads, and [`check`] runs them.
 
+mod capture;
 mod check;
 mod collective;
 mod device;
 mod driver;
 mod event;
+mod executor;
 mod gemm;
 mod kernel;
 mod memory;

@@ -8,26 +8,18 @@ use std::{mem, ptr, slice};
 
 use parking_lot::Mutex;
 
-use super::check::{Clock, Detector};
-use super::collective::Rendezvous;
+use super::capture::CapturedWork;
+use super::check::{Clock, Moment};
 use super::device::HostDevice;
-use super::event::{HostEvent, Moment, Recorded};
+use super::event::{HostEvent, Recorded};
 use super::kernel::HostFunction;
-use super::worker::{Command, Position, QUEUE_LIMIT, Work, Worker};
+use super::worker::{Command, Position, QUEUE_LIMIT, Rendezvous, Work, Worker};
 use crate::backend::{
     Address, Arguments, Copy3d, Function, Grid, Pattern, Pitched, RawAccess, RawEvent, RawGraph,
     RawStream, own,
 };
 use crate::config::check::Live;
 use crate::error::{Error, Result};
-
-/// What a capture has recorded, from all its streams, in the order of issue.
-#[derive(Default)]
-pub(super) struct CapturedWork {
-    steps: Mutex<(Vec<Work>, Vec<RawAccess>)>,
-    /// Looks for races between the capture's branches, which a GPU runs side by side.
-    detector: Mutex<Detector>,
-}
 
 pub(super) struct HostStream {
     /// Also the raw handle.
@@ -43,31 +35,37 @@ impl HostStream {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         Self {
             id: NEXT.fetch_add(1, Relaxed),
-            worker: Worker::new(device.core.clone()),
+            worker: Worker::new(device.executor.clone()),
             capture: Mutex::new(None),
             _live: device.count("stream"),
             device,
         }
     }
 
+    /// Begins a call, and gives the capture that the stream is in.
+    fn begin(&self, function: &'static str) -> Result<Option<Arc<CapturedWork>>> {
+        self.device.call(function).map(|()| self.capture.lock().clone())
+    }
+
     /// Begins a call that will push a command, so that the push cannot fail.
     fn prepare(&self, function: &'static str) -> Result<Option<Arc<CapturedWork>>> {
-        self.device.call(function)?;
-        let capture = self.capture.lock().clone();
-        if capture.is_none() {
-            self.ensure_thread()?;
+        let capture = self.begin(function)?;
+        if capture.is_none() && self.device.checking.is_none() {
+            self.worker.ensure_thread()?;
         }
         Ok(capture)
     }
 
-    fn ensure_thread(&self) -> Result<()> {
-        if self.device.checking.is_none() { self.worker.ensure_thread() } else { Ok(()) }
+    fn prepare_live(&self, function: &'static str) -> Result<()> {
+        refuse_capture(function, self.prepare(function)?)
     }
 
-    fn prepare_live(&self, function: &'static str) -> Result<()> {
-        match self.prepare(function)? {
-            None => Ok(()),
-            Some(_) => Err(Error::invalid(format!("{function} on a capturing stream"))),
+    /// This needs no thread: a worker without one has had no work to come first.
+    fn push_bookkeeping(&self, task: Box<dyn FnOnce() + Send>) {
+        if self.device.checking.is_some() || self.worker.has_thread() {
+            self.push(Command::Bookkeeping(task));
+        } else {
+            task();
         }
     }
 
@@ -92,7 +90,7 @@ impl HostStream {
         let found = detector.lock().operation(self.id, name, accesses);
         found.map_err(|race| {
             checking.checker.report(race.clone());
-            self.device.core.health.lose(race)
+            self.device.executor.health.lose(race)
         })
     }
 
@@ -118,7 +116,7 @@ impl HostStream {
     }
 
     /// Later work waits for other ranks.
-    pub(super) fn wait_for_ranks(&self, rendezvous: Arc<Rendezvous>) -> Result<()> {
+    pub(super) fn wait_for_ranks(&self, rendezvous: Arc<dyn Rendezvous>) -> Result<()> {
         self.prepare_live("collective").map(|()| self.push(Command::Rendezvous(rendezvous)))
     }
 
@@ -130,6 +128,10 @@ impl HostStream {
     }
 }
 
+fn refuse_capture(function: &str, capture: Option<Arc<CapturedWork>>) -> Result<()> {
+    capture.map_or(Ok(()), |_| Err(Error::invalid(format!("{function} on a capturing stream"))))
+}
+
 impl RawStream for HostStream {
     fn raw(&self) -> *mut c_void {
         ptr::without_provenance_mut(self.id as usize)
@@ -137,14 +139,14 @@ impl RawStream for HostStream {
 
     fn record(&self, event: &dyn RawEvent) -> Result<()> {
         let event = own::<HostEvent>(event);
-        let recorded = if let Some(capture) = self.prepare("record_event")? {
+        let recorded = if let Some(capture) = self.begin("record_event")? {
             let clock = capture.detector.lock().clock(self.id);
             Recorded::Captured(capture, clock)
         } else {
             let time = Arc::new(OnceLock::new());
             if event.timed {
                 let time = time.clone();
-                self.push(Command::Bookkeeping(Box::new(move || _ = time.set(Instant::now()))));
+                self.push_bookkeeping(Box::new(move || _ = time.set(Instant::now())));
             }
             Recorded::Live(self.now(), time)
         };
@@ -183,7 +185,7 @@ impl RawStream for HostStream {
     }
 
     fn alloc(&self, bytes: usize) -> Result<Address> {
-        self.prepare_live("alloc")?;
+        refuse_capture("alloc", self.begin("alloc")?)?;
         let address = self.device.memory.alloc(bytes, self.device.count("allocation"))?;
         if let Some(checking) = &self.device.checking {
             // SAFETY: the memory is fresh, so nothing else has its address.
@@ -195,16 +197,22 @@ impl RawStream for HostStream {
 
     unsafe fn free(&self, address: Address) -> Result<()> {
         // A lost device still takes memory back. Its work is skipped, so there is no race to look for.
-        let is_lost = self.device.core.health.is_lost();
-        if is_lost { self.ensure_thread() } else { self.prepare_live("free") }?;
+        let is_lost = self.device.executor.health.is_lost();
+        if !is_lost {
+            refuse_capture("free", self.begin("free")?)?;
+        }
         let allocation = self.device.memory.take(address)?;
         if !is_lost {
             self.note("free", &[RawAccess::write(address, allocation.share.bytes)], None)?;
         }
-        self.push(Command::Bookkeeping(match &self.device.checking {
-            Some(checking) => checking.freed(allocation),
-            None => Box::new(move || drop(allocation)),
-        }));
+        let bytes = allocation.share.bytes;
+        match &self.device.checking {
+            Some(checking) => {
+                self.push_bookkeeping(checking.freed(allocation));
+                checking.limit_frees(self.worker.end(), bytes);
+            }
+            None => self.push_bookkeeping(Box::new(move || drop(allocation))),
+        }
         Ok(())
     }
 
@@ -282,7 +290,7 @@ impl Drop for HostStream {
     fn drop(&mut self) {
         self.worker.close();
         if let Some(checking) = &self.device.checking {
-            let is_lost = self.device.core.health.is_lost();
+            let is_lost = self.device.executor.health.is_lost();
             checking.detector.lock().forget_stream(self.id, is_lost);
         }
     }

@@ -1,4 +1,6 @@
-//! A stream's queue of work, and the thread that works it off.
+//! The worker of a stream: its queue of commands, and the thread that runs them.
+//!
+//! The thread starts with the first command that needs one, so a stream that gets no work costs none.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,8 +8,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::collective::Rendezvous;
-use super::device::Core;
+use super::executor::Executor;
 use crate::error::Result;
 use crate::process;
 
@@ -17,6 +18,14 @@ pub(super) const QUEUE_LIMIT: u64 = 4096;
 /// Work that touches device memory. An error is a fault, which loses the device.
 pub(super) type Work = Arc<dyn Fn() -> Result<(), String> + Send + Sync>;
 
+/// A wait for other ranks.
+pub(super) trait Rendezvous: Send + Sync {
+    fn is_over(&self) -> bool;
+    fn wait_for(&self, time: Duration);
+    /// In checking mode, runs the ranks' work until the wait is over or none is ready.
+    fn run_ranks(&self);
+}
+
 pub(super) enum Command {
     Work(Work),
     /// Bookkeeping, done even on a lost device.
@@ -24,7 +33,7 @@ pub(super) enum Command {
     /// Users' code, which may block.
     Callback(Box<dyn FnOnce() + Send>),
     Wait(Position),
-    Rendezvous(Arc<Rendezvous>),
+    Rendezvous(Arc<dyn Rendezvous>),
 }
 
 /// The first `count` commands of a worker.
@@ -46,7 +55,7 @@ impl Position {
 
     fn check_intact(&self) -> Result<()> {
         let is_intact = self.worker.state.lock().intact >= self.count;
-        if is_intact { Ok(()) } else { self.worker.core.health.check_not_lost() }
+        if is_intact { Ok(()) } else { self.worker.executor.health.check_not_lost() }
     }
 
     pub(super) fn wait_for(&self, time: Duration) {
@@ -62,11 +71,11 @@ pub(super) enum Head {
     /// A command is running, and ends at this position.
     Running(Position),
     Waiting(Position),
-    Rendezvous(Arc<Rendezvous>),
+    Rendezvous(Arc<dyn Rendezvous>),
 }
 
 pub(super) struct Worker {
-    core: Arc<Core>,
+    executor: Arc<Executor>,
     state: Mutex<State>,
     arrival: Condvar,
     progress: Condvar,
@@ -84,9 +93,9 @@ struct State {
 }
 
 impl Worker {
-    pub(super) fn new(core: Arc<Core>) -> Arc<Self> {
+    pub(super) fn new(executor: Arc<Executor>) -> Arc<Self> {
         let (arrival, progress) = (Condvar::new(), Condvar::new());
-        Arc::new(Self { core, state: Mutex::default(), arrival, progress })
+        Arc::new(Self { executor, state: Mutex::default(), arrival, progress })
     }
 
     pub(super) fn end(self: &Arc<Self>) -> Position {
@@ -109,6 +118,10 @@ impl Worker {
             state.has_thread = true;
         }
         Ok(())
+    }
+
+    pub(super) fn has_thread(&self) -> bool {
+        self.state.lock().has_thread
     }
 
     /// The thread ends once the queued work is done.
@@ -151,9 +164,9 @@ impl Worker {
     /// Runs the command that was last popped.
     pub(super) fn execute(&self, command: Command) {
         match command {
-            Command::Work(work) => self.core.run(|| work()),
+            Command::Work(work) => self.executor.run(|| work()),
             Command::Bookkeeping(task) => task(),
-            Command::Callback(callback) => self.core.run(|| {
+            Command::Callback(callback) => self.executor.run(|| {
                 callback();
                 Ok(())
             }),
@@ -162,21 +175,14 @@ impl Worker {
                 position.wait();
                 // What follows would pass off the results of skipped work as good.
                 if let Err(error) = position.check_intact() {
-                    self.core
-                        .health
-                        .lose(format!("it waited for work that was never done: {error}"));
+                    self.executor.health.lose_by("it waited for work that was never done: ", error);
                 }
             }
         }
         let mut state = self.state.lock();
         state.done += 1;
-        state.intact += u64::from(!self.core.health.is_lost());
+        state.intact += u64::from(!self.executor.health.is_lost());
         drop(state);
         self.progress.notify_all();
-    }
-
-    /// Gives up on a command that could not be started.
-    pub(super) fn fail(&self, cause: String) {
-        self.execute(Command::Work(Arc::new(move || Err(cause.clone()))));
     }
 }

@@ -12,7 +12,6 @@ use parking_lot::Mutex;
 pub(super) use races::{Clock, Detector};
 
 use self::schedule::Schedule;
-use super::event::Moment;
 use super::memory::Allocation;
 use super::worker::Position;
 use crate::backend::Address;
@@ -25,12 +24,23 @@ pub(crate) const POISON: u8 = 0xFF;
 
 /// Freed memory stays mapped, poisoned and off limits until this much more has been freed.
 const QUARANTINE_BYTES: usize = 64 << 20;
+/// Frees run late like all work, but only until this much memory waits for them.
+const QUEUED_FREE_BYTES: usize = 64 << 20;
+
+/// A place in a stream's work, and what the race detector knows to come before it.
+#[derive(Clone)]
+pub(super) struct Moment {
+    pub(super) position: Position,
+    pub(super) clock: Clock,
+}
 
 pub(super) struct Checking {
     pub(super) checker: Checker,
     pub(super) detector: Mutex<Detector>,
     schedule: Arc<Schedule>,
     quarantine: Mutex<Quarantine>,
+    /// The frees that may not have run, oldest first, and their bytes in all.
+    queued_frees: Mutex<(VecDeque<(Position, usize)>, usize)>,
 }
 
 #[derive(Default)]
@@ -46,6 +56,7 @@ impl Checking {
             checker,
             detector: Mutex::default(),
             quarantine: Mutex::default(),
+            queued_frees: Mutex::default(),
         }
     }
 
@@ -99,6 +110,23 @@ impl Checking {
             }
             drop(share);
         })
+    }
+
+    /// Notes a free of `bytes` that ends at `end`, and runs the oldest ones if too much is waiting.
+    pub(super) fn limit_frees(&self, end: Position, bytes: usize) {
+        let mut due = Vec::new();
+        let mut guard = self.queued_frees.lock();
+        let (frees, total) = &mut *guard;
+        frees.push_back((end, bytes));
+        *total += bytes;
+        while frees.front().is_some_and(|free| *total > QUEUED_FREE_BYTES || free.0.is_done())
+            && let Some((end, bytes)) = frees.pop_front()
+        {
+            *total -= bytes;
+            due.push(end);
+        }
+        drop(guard);
+        due.iter().for_each(|end| self.schedule.run_ready(end));
     }
 
     fn quarantine(&self, storage: HeapBytes, bytes: usize) {

@@ -18,8 +18,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::super::collective::Rendezvous;
-use super::super::worker::{Command, Head, Position, Worker};
+use super::super::worker::{Command, Head, Position, Rendezvous, Worker};
 use crate::error::Result;
 use crate::process;
 
@@ -77,6 +76,12 @@ impl Schedule {
         }
     }
 
+    /// Runs the work before `target`, as far as that takes no waiting.
+    pub(super) fn run_ready(&self, target: &Position) {
+        let mut state = self.visit();
+        while !target.is_done() && advance(&mut state, target).is_none() {}
+    }
+
     /// Takes some steps, or none, so that a program that polls gets there in the end.
     pub(super) fn poll(&self, target: &Position) -> bool {
         let mut state = self.state.lock();
@@ -119,7 +124,7 @@ impl Drop for Schedule {
 
 enum Obstacle {
     Callback(Position),
-    Ranks(Arc<Rendezvous>),
+    Ranks(Arc<dyn Rendezvous>),
 }
 
 /// Takes one step towards `target`, or gives what stands in the way.
@@ -155,9 +160,11 @@ fn step(state: &mut MutexGuard<'_, State>, worker: Arc<Worker>) {
             let Head::Running(running) = worker.head() else {
                 unreachable!("a command was just popped")
             };
-            match process::spawn("callback", move || worker.execute(command)) {
+            let callback = Arc::new(Mutex::new(Some(command)));
+            let run = move || callback.lock().take().into_iter().for_each(|it| worker.execute(it));
+            match process::spawn("callback", run.clone()) {
                 Ok(()) => MutexGuard::unlocked(state, || running.wait_for(PATIENCE)),
-                Err(error) => running.worker.fail(error.to_string()),
+                Err(_) => MutexGuard::unlocked(state, run),
             }
         }
         Some(command) => worker.execute(command),

@@ -8,27 +8,58 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 
 use super::super::check::Checking;
+use super::super::worker::Rendezvous;
 use crate::backend::{GroupId, Membership};
 use crate::error::{Error, Result};
 
-/// The groups that ranks may still join.
-static FORMING: Mutex<BTreeMap<GroupId, Arc<Group>>> = Mutex::new(BTreeMap::new());
+/// This many ids are remembered as spent. An id that nobody joins takes no memory at all.
+const REMEMBERED: usize = 4096;
 
-pub(in super::super) fn new_id() -> GroupId {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
+struct Ids {
+    /// The groups that some of their ranks are waiting in.
+    forming: BTreeMap<GroupId, Arc<Group>>,
+    spent: VecDeque<GroupId>,
+}
+
+static IDS: Mutex<Ids> = Mutex::new(Ids { forming: BTreeMap::new(), spent: VecDeque::new() });
+static NEXT: AtomicU64 = AtomicU64::new(1);
+
+fn numbered(number: u64) -> GroupId {
     // NCCL's ids have an address family here after eight bytes, so it refuses these.
     let mut words = [0; 16];
-    (words[0], words[2]) = (NEXT.fetch_add(1, Relaxed), std::process::id().into());
-    let id = bytemuck::cast::<[u64; 16], GroupId>(words);
-    FORMING.lock().insert(id, Arc::default());
-    id
+    (words[0], words[2]) = (number, std::process::id().into());
+    bytemuck::cast::<[u64; 16], GroupId>(words)
+}
+
+pub(in super::super) fn new_id() -> GroupId {
+    numbered(NEXT.fetch_add(1, Relaxed))
+}
+
+impl Ids {
+    fn group(&mut self, id: GroupId) -> Result<Arc<Group>> {
+        let number = bytemuck::pod_read_unaligned(&id[..8]);
+        let is_ours = (1..NEXT.load(Relaxed)).contains(&number) && id == numbered(number);
+        if !is_ours || self.spent.contains(&id) {
+            return Err(Error::invalid(
+                "the id is spent, or not from this process: the host backend joins only the devices of one process",
+            ));
+        }
+        Ok(self.forming.entry(id).or_default().clone())
+    }
+
+    fn spend(&mut self, id: GroupId) {
+        if self.forming.remove(&id).is_some() {
+            self.spent.truncate(REMEMBERED - 1);
+            self.spent.push_front(id);
+        }
+    }
 }
 
 /// A rank's input at one call.
 pub(super) type Message = Arc<Vec<u8>>;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(in super::super) enum Topic {
+pub(super) enum Topic {
     /// A rank's part in a call of all ranks.
     Share,
     /// What a rank sends, and that the other has come to receive it.
@@ -37,7 +68,7 @@ pub(in super::super) enum Topic {
 }
 
 #[derive(Default)]
-pub(in super::super) struct Group {
+pub(super) struct Group {
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -60,16 +91,14 @@ impl Group {
         member: &Membership,
         checking: Option<&Arc<Checking>>,
     ) -> Result<Option<Arc<Self>>> {
-        let group = FORMING.lock().get(&member.id).cloned().ok_or_else(|| {
-            Error::invalid("the id is spent, or not from this process: the host backend joins only the devices of one process")
-        })?;
+        let group = IDS.lock().group(member.id)?;
         let (mut state, checking) =
             (group.state.lock(), checking.map_or(Weak::new(), Arc::downgrade));
         state.members.insert(member.rank, Member { has_left: false, checking });
         group.changed.notify_all();
         let is_short = |state: &mut State| state.members.len() < member.size as usize;
         group.changed.wait_while_for(&mut state, is_short, member.limit);
-        FORMING.lock().remove(&member.id);
+        IDS.lock().spend(member.id);
         if is_short(&mut state) {
             state.members.remove(&member.rank);
             return Ok(None);
@@ -93,13 +122,13 @@ impl Group {
 }
 
 /// A stream's wait for messages.
-pub(in super::super) struct Rendezvous {
+pub(super) struct Inbox {
     pub(super) group: Arc<Group>,
     pub(super) rank: u32,
     pub(super) senders: Vec<(u32, Topic)>,
 }
 
-impl Rendezvous {
+impl Inbox {
     /// Whether all messages are there, or else the rank whose leaving means that they never will be.
     fn outcome(&self, state: &State) -> Result<bool, u32> {
         let is_missing = |sender: &&(u32, Topic)| {
@@ -110,24 +139,6 @@ impl Rendezvous {
             return Ok(true);
         }
         missing.chain([self.rank]).find(|rank| state.members[rank].has_left).map_or(Ok(false), Err)
-    }
-
-    pub(in super::super) fn is_over(&self) -> bool {
-        self.outcome(&self.group.state.lock()) != Ok(false)
-    }
-
-    pub(in super::super) fn wait_for(&self, time: Duration) {
-        let is_waiting = |state: &mut State| self.outcome(state) == Ok(false);
-        self.group.changed.wait_while_for(&mut self.group.state.lock(), is_waiting, time);
-    }
-
-    /// In checking mode, runs the ranks' work until the wait is over or none is ready.
-    pub(in super::super) fn run_ranks(&self) {
-        let members = |state: &State| -> Vec<_> {
-            state.members.values().filter_map(|member| member.checking.upgrade()).collect()
-        };
-        let ranks = members(&self.group.state.lock());
-        while !self.is_over() && ranks.iter().filter(|checking| checking.run_any()).count() > 0 {}
     }
 
     /// Takes the messages, in the order of the senders, once the wait is over.
@@ -142,5 +153,24 @@ impl Rendezvous {
         }
         let take = |sender: &(u32, Topic)| state.messages.get_mut(&(*sender, rank))?.pop_front();
         Ok(self.senders.iter().filter_map(take).collect())
+    }
+}
+
+impl Rendezvous for Inbox {
+    fn is_over(&self) -> bool {
+        self.outcome(&self.group.state.lock()) != Ok(false)
+    }
+
+    fn wait_for(&self, time: Duration) {
+        let is_waiting = |state: &mut State| self.outcome(state) == Ok(false);
+        self.group.changed.wait_while_for(&mut self.group.state.lock(), is_waiting, time);
+    }
+
+    fn run_ranks(&self) {
+        let members = |state: &State| -> Vec<_> {
+            state.members.values().filter_map(|member| member.checking.upgrade()).collect()
+        };
+        let ranks = members(&self.group.state.lock());
+        while !self.is_over() && ranks.iter().filter(|checking| checking.run_any()).count() > 0 {}
     }
 }

@@ -10,9 +10,9 @@ mod reduce;
 use std::slice;
 use std::sync::Arc;
 
-pub(super) use group::{Rendezvous, new_id};
+pub(super) use group::new_id;
 
-use self::group::{Group, Message, Topic};
+use self::group::{Group, Inbox, Message, Topic};
 use super::device::HostDevice;
 use super::stream::HostStream;
 use crate::backend::{
@@ -58,10 +58,10 @@ impl RawCommunicator for HostCommunicator {
             group.post(rank, &receivers, unsafe { copy_of(input) }?);
             Ok(())
         })?;
-        let rendezvous = Arc::new(Rendezvous { group: self.group.clone(), rank, senders });
-        stream.wait_for_ranks(rendezvous.clone())?;
+        let inbox = Arc::new(Inbox { group: self.group.clone(), rank, senders });
+        stream.wait_for_ranks(inbox.clone())?;
         stream.submit("collective", "collective", &[output], move || {
-            let messages = rendezvous.collect()?;
+            let messages = inbox.collect()?;
             // SAFETY: the caller vouches for the output while this runs.
             let output =
                 unsafe { slice::from_raw_parts_mut(output.address as *mut u8, output.bytes) };
