@@ -36,7 +36,9 @@ const VARIABLES: [Variable; 11] = [
     },
     Variable {
         suffix: "CHECK",
-        apply: |config, text| Ok(config.checker(Checker::new(number(text)?))),
+        apply: |config, text| {
+            Ok(seed(text)?.map(Checker::new).into_iter().fold(config, Config::checker))
+        },
         show: |settings| Some(settings.checker.as_ref()?.seed().to_string()),
     },
     Variable {
@@ -157,6 +159,15 @@ fn precision(text: &str) -> Result<Precision, &'static str> {
 
 fn number<T: FromStr>(text: &str) -> Result<T, &'static str> {
     text.parse().map_err(|_| "a whole number from 0 up")
+}
+
+/// A number is always a seed, even 0.
+fn seed(text: &str) -> Result<Option<u64>, &'static str> {
+    match (text.parse(), switch(text)) {
+        (Ok(seed), _) => Ok(Some(seed)),
+        (_, Ok(false)) => Ok(None),
+        _ => Err("a whole number from 0 up, which is the seed, or off"),
+    }
 }
 
 fn switch(text: &str) -> Result<bool, &'static str> {

@@ -116,7 +116,8 @@ impl Config {
         Self { host_memory: Some(bytes), ..self }
     }
 
-    /// `GPU_MANAGER_CHECK=<seed>`: runs on the host backend, in [checking mode](crate::check).
+    /// `GPU_MANAGER_CHECK=<seed>`: runs on the host backend, in [checking mode](crate::check). Every
+    /// number is a seed, 0 too; `off` or `false` leaves checking off.
     pub fn checker(self, checker: Checker) -> Self {
         Self { checker: Some(checker), ..self }
     }
@@ -161,6 +162,11 @@ impl Config {
             (None, Some(_)) => Backend::Host,
             (None, None) => default_backend(),
         };
+        if let (Some(seed), None) = (seed.map(Checker::seed), &self.checker) {
+            log::warn!(
+                "checking mode is on, with the seed {seed}, on the host backend; GPU_MANAGER_CHECK=off turns it off"
+            );
+        }
         // Helpers would make checking mode's order depend on timing.
         let default_threads = if checker.is_some() { 0 } else { default_copy_threads() };
         let copy_threads =
