@@ -1,7 +1,7 @@
 //! Matrix products. The rules for zero and odd layouts are among the hazards.
 
 use fastrand::Rng;
-use gpu_device_manager::kernel::{self, Activation, Gemm, Precision, f16};
+use gpu_device_manager::kernel::{self, Activation, Gemm, Precision, bf16, f16};
 use gpu_device_manager::stream::Library;
 
 use crate::common::*;
@@ -83,6 +83,26 @@ fn sixteen_bit_products_are_summed_in_f32() {
     )
     .unwrap();
     assert_all(&rig.get(&c), f16::from_f32(32.0));
+}
+
+/// The host backend cuts 16-bit products into tiles, and has loops of its own for thin ones. The long
+/// sums here need more than the 8 bits of a `bf16`, so a second rounding shows.
+#[test]
+fn long_and_thin_products_are_rounded_once_in_every_layout() {
+    let (rig, mut random) = (Rig::new(), Rng::with_seed(5));
+    let thin = [[1, 4201, 11], [4201, 3, 11], [16, 37, 2100], [37, 2, 4201], [1, 1, 4201]];
+    let tiled = [[1050, 17, 9], [17, 1050, 9], [17, 19, 4201], [17, 19, 0]];
+    for sizes in thin.into_iter().chain(tiled) {
+        for layout in 0..8 {
+            let mut case = Case { sizes, bias: true, ..Case::random(&mut random) };
+            for (bit, place) in case.places.iter_mut().enumerate() {
+                place.transposed = layout >> bit & 1 == 1;
+            }
+            case.activation = random.bool().then_some(Activation::Relu);
+            case.check::<bf16>(&rig);
+            case.check::<f16>(&rig);
+        }
+    }
 }
 
 #[test]

@@ -98,8 +98,8 @@ impl Case {
         Self { places, alpha, beta, ..Self::plain(m, n, k) }
     }
 
-    /// Runs the case on small integers, so that all but GELU is exact. What BLAS's rules say is not
-    /// read holds NaN, and the padding of c must stay as it was.
+    /// Runs the case on small integers, so that all but GELU is exact until it is rounded to `T`.
+    /// What BLAS's rules say is not read holds NaN, and the padding of c must stay as it was.
     pub fn check<T: Number>(mut self, rig: &Rig) {
         self.places[2].broadcast = false;
         let Self { sizes: [m, n, k], batch, places, alpha, beta, .. } = self;
@@ -142,7 +142,7 @@ impl Case {
         let error = if self.activation == Some(Activation::Gelu) { T::ERROR } else { 0.0 };
         for (at, (actual, expected)) in actual.into_iter().map(Into::into).zip(expected).enumerate()
         {
-            let name = std::any::type_name::<T>();
+            let (name, expected): (_, f64) = (std::any::type_name::<T>(), T::of(expected).into());
             assert!(
                 (actual - expected).abs() <= error * expected.abs().max(1.0),
                 "{actual} for {expected} at {at} in {name}: {self:?}"
