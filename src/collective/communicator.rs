@@ -1,6 +1,5 @@
 //! A rank, from joining its group until it leaves.
 
-use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 
@@ -11,11 +10,13 @@ use super::CommunicatorId;
 use super::local_ranks::LocalRank;
 use super::watchdog::{Watchdog, Watched};
 use crate::backend::{Collective, CollectiveCall, Membership, RawAccess};
+use crate::context::Point;
+use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Region;
-use crate::order::{Access, History, Operation, Resource};
+use crate::order::{Access, History, Mode, Operation, Owner, Resource};
 use crate::process::entry::{Disposed, api};
-use crate::stream::{Device, Stream};
+use crate::stream::Stream;
 
 /// One rank of a group of devices. See the [module](super) for an example.
 ///
@@ -39,17 +40,17 @@ struct Rank {
 }
 
 /// Each operation writes it, which keeps them in order across threads and streams.
-struct CallOrder(History);
+struct CallOrder(Resource);
 
-impl Resource for CallOrder {
-    fn history(&self) -> &History {
+impl Owner for CallOrder {
+    fn resource(&self) -> &Resource {
         &self.0
     }
 }
 
 impl Drop for Rank {
     fn drop(&mut self) {
-        self.call_order.0.drain();
+        self.call_order.0.history.pending(true).iter().for_each(Point::drain);
         self.watchdog = None;
         self.watched.link.close();
         log::debug!(
@@ -84,10 +85,15 @@ impl Communicator {
                     .ok_or_else(|| ErrorKind::CollectiveTimeout { limit }.into())
             };
             let (local, link) = LocalRank::take(context, &member, join)?;
+            context.health.expect_aborts();
             let mut joined = Rank {
                 watched: Arc::new(Watched::new(context.clone(), member, link)),
                 local,
-                call_order: Arc::new(CallOrder(History::new(context.clone(), None))),
+                call_order: Arc::new(CallOrder(Resource::new(
+                    context.clone(),
+                    None,
+                    History::default(),
+                ))),
                 watchdog: None,
             };
             joined.watchdog = Some(Watchdog::start(&joined.watched)?);
@@ -124,24 +130,23 @@ impl Communicator {
         };
         let call =
             CollectiveCall { kind, input: access(input, false), output: access(output, true) };
-        // Each history once, or the operation could not take the short way.
-        let is_written = |input: &Region<'_>| {
-            output.is_some_and(|output| Arc::ptr_eq(output.block, input.block))
-        };
-        let mut accesses = ArrayVec::<_, 3>::from_iter([Access::new(call_order, true)]);
-        accesses.extend(input.filter(|input| !is_written(input)).map(|input| input.access(false)));
-        accesses.extend(output.map(|output| output.access(true)));
+        // An operation that names a buffer twice is slower to order.
+        let is_in_place = input.zip(output).is_some_and(|(input, output)| {
+            std::ptr::eq(input.block, output.block) && input.address == output.address
+        });
+        let mut accesses = ArrayVec::<_, 3>::from_iter([Access::exclusive(call_order)]);
+        accesses.extend(input.filter(|_| !is_in_place).map(|input| input.access(Mode::Read)));
+        let mode = if is_in_place { Mode::ReadWrite } else { Mode::Write };
+        accesses.extend(output.map(|output| output.access(mode)));
         let size = ByteSize(call.input.bytes.max(call.output.bytes) as u64);
         let name = format_args!("{} of {size}", kind.name());
-        let count = Cell::new(0);
-        let done =
-            timeline.submit(Operation::named(&name).among_ranks(&count), &mut accesses, |raw| {
-                local.announce(&call)?;
-                watched.watch(kind.name(), timeline.point(count.get()));
-                // SAFETY: both sides are declared, and the call matches those of this process's ranks.
-                unsafe { watched.link.issue(raw, &call) }
-                    .map_err(|error| watched.fail(kind.name(), &error))
-            });
+        let done = stream.target().submit(Operation::named(&name).may_block(), &accesses, |raw| {
+            local.announce(&call)?;
+            watched.watch(kind.name(), &timeline.end());
+            // SAFETY: both sides are declared, and the call matches those of this process's ranks.
+            unsafe { watched.link.issue(raw, &call) }
+                .map_err(|error| watched.fail(kind.name(), &error))
+        });
         done.map(drop)
     }
 }

@@ -3,9 +3,9 @@
 use std::fmt;
 
 use crate::backend::GroupId;
+use crate::device::Device;
 use crate::error::Result;
 use crate::process::entry::api;
-use crate::stream::Device;
 
 /// Names one group of ranks. It serves one attempt to join them, while its maker's process lives.
 #[derive(Clone, Copy, PartialEq, Eq)]

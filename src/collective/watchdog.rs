@@ -13,9 +13,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::backend::{Membership, RawCommunicator};
-use crate::context::Context;
+use crate::context::{Context, Point, count_done};
 use crate::error::{Error, ErrorKind, Result};
-use crate::order::{Point, count_done};
 use crate::process::{self, life};
 
 /// A number that changes with progress, and the name of the operation that is waited for.
@@ -91,9 +90,10 @@ impl Watched {
         Self { context, member, link, state: Mutex::default() }
     }
 
-    /// Times the operation that ends at `end`, whose call may yet block. Give them in their order.
+    /// Times the operation that starts at `start`, whose call may yet block. Give them in their order.
     #[inline]
-    pub(super) fn watch(&self, name: &'static str, end: Point) {
+    pub(super) fn watch(&self, name: &'static str, start: &Point) {
+        let end = start.timeline.point(start.count + 1);
         let state = &mut *self.state.lock();
         state.operations += 1;
         state.queued.push(((state.operations, name), end));
@@ -103,7 +103,9 @@ impl Watched {
     #[cold]
     pub(super) fn fail(&self, name: &str, cause: &Error) -> Error {
         let Membership { rank, size, .. } = self.member;
-        self.context.health.lose(format!("{name} failed on rank {rank} of {size}: {cause}"))
+        self.context
+            .health
+            .lose_by(&format!("{name} failed on rank {rank} of {size}: "), cause.clone())
     }
 
     fn set(&self, place: Place, awaited: Option<Awaited>) {
@@ -128,7 +130,6 @@ impl Watched {
         })?;
         pending.drain(..started.saturating_sub(1));
         let Some((awaited, end)) = pending.front().filter(|_| started > 0) else { return Ok(()) };
-        // First, as the next query waits for a call that blocks.
         self.set(Place::Device, Some(*awaited));
         if !end.is_done()? {
             return self.link.check();

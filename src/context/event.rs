@@ -1,8 +1,7 @@
 //! The pool of a device's untimed events.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{self, AtomicUsize};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
@@ -13,7 +12,7 @@ const MAX_IDLE: usize = 256;
 
 /// An event that nobody records again while another holds it. Waits that were queued on it are not
 /// affected by a later record.
-pub(crate) type SharedEvent = Arc<dyn RawEvent>;
+pub(super) type SharedEvent = Arc<dyn RawEvent>;
 
 #[derive(Default)]
 pub(crate) struct EventPool {
@@ -24,11 +23,10 @@ pub(crate) struct EventPool {
 impl EventPool {
     /// An event that has no other holder. Give it back, whatever becomes of it.
     #[inline]
-    pub(crate) fn take(&self, driver: &dyn Driver) -> Result<SharedEvent> {
+    pub(super) fn take(&self, driver: &dyn Driver) -> Result<SharedEvent> {
         let mut idle = self.idle.lock();
-        // There are no weak references, so a count of one cannot rise again.
-        if let Some(index) = idle.iter().rposition(|event| Arc::strong_count(event) == 1) {
-            atomic::fence(Acquire);
+        // A waiter may still hold an event that its stream has given back.
+        if let Some(index) = idle.iter_mut().rposition(|event| Arc::get_mut(event).is_some()) {
             return Ok(idle.swap_remove(index));
         }
         drop(idle);
@@ -37,7 +35,7 @@ impl EventPool {
         Ok(event.into())
     }
 
-    pub(crate) fn give_back(&self, events: impl IntoIterator<Item = SharedEvent>) {
+    pub(super) fn give_back(&self, events: impl IntoIterator<Item = SharedEvent>) {
         let mut idle = self.idle.lock();
         idle.extend(events);
         if idle.len() > MAX_IDLE {

@@ -1,22 +1,32 @@
-//! One opening of a device. Everything made on it holds it, so it outlives them all.
+//! One opening of a device: its health, its streams, and how far each of them has got.
+//!
+//! Each stream has a [`Timeline`] that counts its operations, so a [`Point`] names a moment on it.
+//! Everything that is made on a device holds its [`Context`], which so outlives them all.
 
-pub(crate) mod copied;
-pub(crate) mod event;
-pub(crate) mod point;
-pub(crate) mod registry;
-pub(crate) mod timeline;
-pub(crate) mod watch;
+mod counters;
+mod event;
+mod issue;
+mod pending;
+mod point;
+mod registry;
+mod timeline;
+mod watch;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use parking_lot::Mutex;
-
+pub(crate) use self::counters::{CopiedBytes, Counters};
+use self::event::EventPool;
+pub(crate) use self::issue::Issue;
+pub(crate) use self::pending::Pending;
+pub(crate) use self::point::{Point, Points, count_done};
+use self::registry::Registry;
+pub(crate) use self::timeline::{Role, Timeline};
+pub(crate) use self::watch::Watch;
 use crate::backend::{self, Driver, Health, Platform, Properties};
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
-use crate::trace::{Recorder, TraceFile};
+use crate::trace::{Recorder, TraceFile, Tracer};
 
 pub(crate) struct Context {
     pub(crate) manager: u64,
@@ -24,8 +34,11 @@ pub(crate) struct Context {
     pub(crate) settings: Settings,
     pub(crate) health: Arc<Health>,
     pub(crate) driver: Box<dyn Driver>,
-    is_observed: AtomicBool,
-    recorder: Mutex<Option<Arc<Recorder>>>,
+    /// Its streams hold the context in turn, until the device is released.
+    pub(crate) streams: Registry,
+    pub(crate) events: EventPool,
+    pub(crate) counters: Counters,
+    pub(crate) tracer: Tracer,
 }
 
 impl Context {
@@ -38,20 +51,18 @@ impl Context {
         let properties = platform.properties(id)?;
         let health = Arc::new(Health::new(id));
         let driver = platform.open(id, health.clone())?;
-        let (is_observed, recorder) = Default::default();
-        let device = Self { manager, properties, settings, health, driver, is_observed, recorder };
-        device.set_recorder(None);
-        Ok(Arc::new(device))
-    }
-
-    /// Whether operations are traced, marked for a profiler or waited for.
-    #[inline]
-    pub(crate) fn is_observed(&self) -> bool {
-        self.is_observed.load(Relaxed)
-    }
-
-    pub(crate) fn recorder(&self) -> Option<Arc<Recorder>> {
-        self.recorder.lock().clone()
+        let (streams, events, counters, tracer) = Default::default();
+        Ok(Arc::new(Self {
+            manager,
+            properties,
+            settings,
+            health,
+            driver,
+            streams,
+            events,
+            counters,
+            tracer,
+        }))
     }
 
     /// This waits for the device.
@@ -59,13 +70,6 @@ impl Context {
         let name = format!("{self}: {}", self.properties.name);
         let process = (self.manager * 1000 + u64::from(self.id()), name);
         Recorder::start(file.clone(), &*self.driver, process).map(Arc::new)
-    }
-
-    pub(crate) fn set_recorder(&self, recorder: Option<Arc<Recorder>>) {
-        let mut current = self.recorder.lock();
-        let is_observed = recorder.is_some() || self.settings.sync || cfg!(feature = "nvtx");
-        self.is_observed.store(is_observed, Relaxed);
-        *current = recorder;
     }
 
     pub(crate) fn id(&self) -> u32 {
@@ -97,8 +101,8 @@ impl Context {
     /// Gives up on the device when a step that cannot be put off has failed. After that nothing can
     /// be queued and nothing runs, so memory is safe to let go.
     #[cold]
-    pub(crate) fn abandon(&self, step: &str, error: &Error) {
-        self.health.lose(format!("could not {step}: {error}"));
+    pub(crate) fn give_up(&self, step: &str, error: &Error) {
+        self.health.lose_by(&format!("could not {step}: "), error.clone());
         self.driver.synchronize_device();
     }
 }

@@ -2,8 +2,11 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
 
-use super::timeline::{RecordedEvent, Timeline};
+use smallvec::SmallVec;
+
+use super::timeline::{Found, Timeline};
 use crate::error::Result;
 
 /// The moment at which a stream has finished its first `count` operations.
@@ -19,6 +22,19 @@ impl fmt::Display for Point {
     }
 }
 
+pub(crate) type Points = SmallVec<[Point; 2]>;
+
+impl Timeline {
+    pub(crate) fn point(self: &Arc<Self>, count: u64) -> Point {
+        Point { timeline: self.clone(), count }
+    }
+
+    /// The end of the operations that are queued, without one that is being queued.
+    pub(crate) fn end(self: &Arc<Self>) -> Point {
+        self.point(self.issued.load(Acquire))
+    }
+}
+
 impl Point {
     /// Whether the point is known to have passed, without asking the device.
     #[inline]
@@ -26,49 +42,70 @@ impl Point {
         self.timeline.has_passed(self.count)
     }
 
-    /// Asks the device, without waiting for it.
-    pub(crate) fn is_done(&self) -> Result<bool> {
-        self.reach(|mark| mark.event.is_done())
-    }
-
-    pub(crate) fn wait(&self) -> Result<()> {
-        self.reach(|mark| mark.event.synchronize().map(|()| true)).map(drop)
-    }
-
-    /// Returns once the work before the point touches no memory any more, whatever it takes. On a lost
-    /// device the point has not passed even then, as that work may have been cut short.
-    pub(crate) fn drain(&self) {
-        let wait = |mark: RecordedEvent| {
-            mark.event.synchronize().map(|()| _ = self.timeline.advance(mark.count))
-        };
-        if let Err(error) =
-            self.timeline.mark(self.count).and_then(|mark| mark.map_or(Ok(()), wait))
-        {
-            self.timeline.context.abandon("wait for work on memory that is being let go", &error);
-        }
+    #[inline]
+    pub(crate) fn is_on(&self, timeline: &Timeline) -> bool {
+        std::ptr::eq(&*self.timeline, timeline)
     }
 
     pub(crate) fn is_lost(&self) -> bool {
         self.timeline.context.health.is_lost()
     }
 
-    /// Records an event now, so that waiting for the point will not wait for later work.
-    pub(crate) fn request_event(&self) -> Result<()> {
-        self.timeline.mark(self.count).map(drop)
-    }
-
-    fn reach(&self, has_passed: impl FnOnce(&RecordedEvent) -> Result<bool>) -> Result<bool> {
+    /// Whether the host may ask about the point, and has to.
+    fn is_open(&self) -> Result<bool> {
         self.timeline.refuse_host_wait()?;
         if self.has_passed() {
+            return Ok(false);
+        }
+        self.timeline.context.health.check_not_lost().map(|()| true)
+    }
+
+    /// Asks the device, without waiting for it or for another thread.
+    pub(crate) fn is_done(&self) -> Result<bool> {
+        if !self.is_open()? {
             return Ok(true);
         }
-        self.timeline.context.health.check_not_lost()?;
-        let Some(mark) = self.timeline.mark(self.count)? else { return Ok(true) };
-        let done = has_passed(&mark)?;
-        if done {
-            self.timeline.advance(mark.count)?;
+        match self.timeline.try_event_for(self.count)? {
+            Found::Event(recorded) if recorded.event.is_done()? => {
+                self.timeline.advance(recorded.count).map(|()| true)
+            }
+            found => Ok(matches!(found, Found::Passed)),
         }
-        Ok(done)
+    }
+
+    pub(crate) fn wait(&self) -> Result<()> {
+        if self.is_open()?
+            && let Some(count) = self.wait_for_event()?
+        {
+            self.timeline.advance(count)?;
+        }
+        Ok(())
+    }
+
+    /// Like [`wait`](Self::wait), for memory that is being let go: whatever fails, the work before the
+    /// point touches no memory once this returns. On a lost device the point has not passed even then,
+    /// as that work may have been cut short.
+    pub(crate) fn drain(&self) {
+        match self.wait_for_event() {
+            Ok(count) => _ = count.map(|count| self.timeline.advance(count)),
+            Err(error) => {
+                self.timeline
+                    .context
+                    .give_up("wait for work on memory that is being let go", &error);
+            }
+        }
+    }
+
+    /// Gives the count of the event that it has waited for, if there was one.
+    fn wait_for_event(&self) -> Result<Option<u64>> {
+        let recorded = self.timeline.event_for(self.count)?;
+        recorded.map(|recorded| recorded.event.synchronize().map(|()| recorded.count)).transpose()
+    }
+
+    /// Asks for an event now, so that waiting for the point will not wait for later work. A failure
+    /// shows again when the point is waited for.
+    pub(crate) fn request_event(&self) {
+        _ = self.timeline.try_event_for(self.count);
     }
 }
 

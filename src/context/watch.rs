@@ -104,7 +104,7 @@ fn sweep() -> bool {
         let removed = WATCHED.lock().points.remove(&key);
         if let Some((_, waker)) = removed {
             // One executor's panic must not leave the other futures asleep.
-            _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| waker.wake()));
+            _ = process::catch(|| waker.wake());
             has_woken = true;
         }
     }

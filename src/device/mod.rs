@@ -13,10 +13,9 @@ pub(crate) use self::core::DeviceCore;
 pub use self::stats::Stats;
 use crate::backend::Properties;
 use crate::config::Backend;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::memory::PinnedBuffer;
 use crate::process::entry::{Disposed, api};
-use crate::stream::Stream;
 
 /// An open device, from [`GpuDeviceManager::device`](crate::GpuDeviceManager::device). Clones are the
 /// same device.
@@ -58,30 +57,6 @@ impl Device {
         &self.0.context.properties
     }
 
-    /// The stream that the device was opened with. It is an ordinary non-blocking stream.
-    #[track_caller]
-    pub fn default_stream(&self) -> Result<Stream> {
-        api("default_stream", || self.0.default_stream())
-    }
-
-    /// A new non-blocking stream.
-    #[track_caller]
-    pub fn create_stream(&self) -> Result<Stream> {
-        api("create_stream", || Stream::create(&self.0, 0))
-    }
-
-    /// A new stream whose kernels start before those of streams with a lower priority. Priorities go
-    /// from 0, the default, to [`highest_priority`](Self::highest_priority).
-    #[track_caller]
-    pub fn create_stream_with_priority(&self, priority: u32) -> Result<Stream> {
-        api("create_stream_with_priority", || match self.highest_priority() {
-            highest if priority <= highest => Stream::create(&self.0, priority),
-            highest => Err(Error::invalid(format!(
-                "priority {priority} is out of range: the highest is {highest}"
-            ))),
-        })
-    }
-
     /// The most urgent priority of a stream. The host backend takes priorities and ignores them.
     pub fn highest_priority(&self) -> u32 {
         self.0.context.driver.capabilities().highest_priority
@@ -100,7 +75,7 @@ impl Device {
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
         api("synchronize", || {
-            self.0.context.health.check().and_then(|()| self.0.memory.timelines.synchronize())
+            self.0.context.health.check().and_then(|()| self.0.context.streams.synchronize())
         })
     }
 

@@ -1,6 +1,7 @@
 //! What a device holds, and what it has done.
 
 use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytesize::ByteSize;
 
@@ -120,10 +121,13 @@ impl Device {
         api("stats", || {
             let core = self.core();
             core.context.health.check()?;
-            let (memory, timelines) = (&core.memory, &core.memory.timelines);
-            let (info, (in_use, cached)) = (core.context.driver.memory_info()?, memory.usage());
-            let ((peak_in_use, peak_cached), copied) = (memory.peaks(), timelines.copied());
-            let (pinned, peak_pinned) = memory.pinned();
+            let (memory, context) = (&core.memory, &core.context);
+            memory.allocator.collect()?;
+            let (info, (in_use, cached)) =
+                (core.context.driver.memory_info()?, memory.allocator.usage());
+            let ((peak_in_use, peak_cached), copied) =
+                (memory.allocator.peaks(), &context.counters.copied);
+            let (pinned, peak_pinned) = memory.pinned.totals();
             Ok(Stats {
                 device: self.id(),
                 in_use,
@@ -135,13 +139,13 @@ impl Device {
                 pinned,
                 peak_pinned,
                 free: info.free,
-                limit: memory.limit,
+                limit: memory.allocator.limit,
                 uploaded: copied.get(Route::Up),
                 downloaded: copied.get(Route::Down),
                 copied: copied.get(Route::OnDevices) + copied.get(Route::OnHost),
-                streams: timelines.stream_count(),
-                events: timelines.event_count(),
-                waits: timelines.wait_count(),
+                streams: context.streams.count(),
+                events: context.events.count(),
+                waits: context.counters.waits.load(Relaxed),
                 handles: Library::ALL.map(|library| core.handles.counts(library)),
             })
         })

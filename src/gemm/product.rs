@@ -11,7 +11,7 @@ use crate::config::Precision;
 use crate::error::{Error, ErrorKind, Result};
 use crate::handles::Lease;
 use crate::memory::{Layout, OwnedBlock, Region};
-use crate::order::{Access, Operation};
+use crate::order::{Access, Mode, Operation};
 use crate::stream::Stream;
 
 /// A product of any element type.
@@ -43,24 +43,26 @@ impl Product<'_> {
         self.check()?;
         let scratch;
         let [a, b, c] = self.regions;
+        let result =
+            if matches!(self.scale, Scale::Host(_, 0.0)) { Mode::Write } else { Mode::ReadWrite };
         let mut accesses: SmallVec<[Access<'_>; 8]> = SmallVec::new();
-        accesses.extend([a.access(false), b.access(false), c.access(true)]);
-        accesses.extend(self.bias.map(|bias| bias.access(false)));
+        accesses.extend([a.access(Mode::Read), b.access(Mode::Read), c.access(result)]);
+        accesses.extend(self.bias.map(|bias| bias.access(Mode::Read)));
         if let Scale::Device(alpha, beta) = self.scale {
-            accesses.extend([alpha.access(false), beta.access(false)]);
+            accesses.extend([alpha.access(Mode::Read), beta.access(Mode::Read)]);
         }
-        stream.timeline().check_operands(&accesses)?;
+        stream.target().check(&accesses)?;
         if self.layouts[2].is_empty() {
             return Ok(());
         }
         let mut call = self.call(stream.timeline().context.settings.sgemm_precision)?;
         scratch = scratch_for(stream, &mut call, place)?;
         let scratch = scratch.region(scratch.bytes);
-        accesses.push(scratch.access(true));
+        accesses.push(scratch.access(Mode::Write));
         let mut lease = Lease::new(&*stream.core().handles, Library::Cublas)?;
         let method = if call.shape.precision == Precision::Split { "split " } else { "" };
         let name = format_args!("{method}{self}");
-        let done = stream.timeline().submit(Operation::named(&name), &mut accesses, |raw| {
+        let done = stream.target().submit(Operation::named(&name), &accesses, |raw| {
             // SAFETY: each layout was checked against its region, and every region is declared.
             unsafe { lease.parts().0.gemm(raw, &call, scratch.raw_access(true)) }
         });
@@ -152,10 +154,10 @@ fn scratch_for(
     call: &mut GemmCall,
     place: &'static Location<'static>,
 ) -> Result<OwnedBlock> {
-    let ((cache, timeline), memory) = (stream.source(), &stream.core().memory);
-    let needs = memory.with_recovery(|| timeline.context.driver.prepare_gemm(call))?;
+    let memory = &stream.core().memory;
+    let needs = memory.allocator.with_recovery(|| memory.context.driver.prepare_gemm(call))?;
     call.shape.precision = needs.precision;
-    match cache.alloc_for(timeline, needs.scratch_bytes, place) {
+    match stream.alloc_block(needs.scratch_bytes, place) {
         Err(error)
             if needs.precision == Precision::Split
                 && matches!(error.kind(), ErrorKind::OutOfMemory { .. }) =>

@@ -2,10 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
 
-use crate::error::Result;
-use crate::order::{Access, Capture, Captured, History, Operation, Resource};
+use crate::error::{Error, Result};
+use crate::order::{self, Access, Capture, Captured, History, Operation, Owner, Resource};
 use crate::process::entry::{Disposed, api};
 use crate::process::life;
 use crate::stream::Stream;
@@ -20,16 +21,16 @@ pub struct Graph(Disposed<Arc<GraphCore>>);
 struct GraphCore {
     captured: Captured,
     /// Each replay writes it, as the driver runs one replay of a graph at a time.
-    history: History,
+    resource: Resource,
 }
 
-impl Resource for GraphCore {
-    fn history(&self) -> &History {
-        &self.history
+impl Owner for GraphCore {
+    fn resource(&self) -> &Resource {
+        &self.resource
     }
 }
 
-/// Ends a capture that a panic is leaving.
+/// Ends a capture that an error or a panic is leaving.
 struct Unfinished<'a>(&'a Capture);
 
 impl Drop for Unfinished<'_> {
@@ -49,6 +50,10 @@ impl Stream {
     /// waits on the host are errors, which leave the capture intact. This stream and all others stay
     /// usable meanwhile, from any thread.
     ///
+    /// Calls in `record` that do not go through its stream take effect at once, ahead of the recorded
+    /// work. So they are errors if they read what the capture has written, and the host's writes are
+    /// errors too if the capture has used those bytes. Other work on an outside stream gets a warning.
+    ///
     /// ```
     /// # use gpu_device_manager::{Config, GpuDeviceManager, kernel};
     /// # let gpu = GpuDeviceManager::new(Config::default());
@@ -66,23 +71,47 @@ impl Stream {
     /// ```
     #[track_caller]
     pub fn capture<R>(&self, record: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {
-        api("capture", || {
+        let place = Location::caller();
+        self.try_capture(record).map_err(|error| error.at("capture", place))
+    }
+
+    /// Like [`capture`](Self::capture), for a closure that has an error type of its own.
+    ///
+    /// ```
+    /// # use gpu_device_manager::{Config, GpuDeviceManager};
+    /// # let gpu = GpuDeviceManager::new(Config::default());
+    /// # let stream = gpu.device(0)?.default_stream()?;
+    /// let (graph, zeros) = stream.try_capture(|s| -> Result<_, Box<dyn std::error::Error>> {
+    ///     Ok(s.alloc_zeroed::<u8>("3".parse()?)?)
+    /// })?;
+    /// graph.replay(&stream)?;
+    /// assert_eq!(*stream.download(&zeros)?.wait()?, [0; 3]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[track_caller]
+    pub fn try_capture<R, E: From<Error>>(
+        &self,
+        record: impl FnOnce(&Stream) -> Result<R, E>,
+    ) -> Result<(Graph, R), E> {
+        let context = &self.core().context;
+        let capture = api("capture", || {
             self.timeline().refuse_capture("it cannot hold another capture")?;
-            let (capture, origin) = Capture::begin(self.timeline())?;
-            let _unfinished = Unfinished(&capture);
-            let result = record(&self.capturing(origin))?;
-            life::check()?;
-            let captured = capture.finish()?;
-            let device = self.timeline().context.clone();
-            device.health.check()?;
-            log::debug!(
-                "{}: captured a graph that holds {} buffers",
-                self.timeline(),
-                captured.resources.len()
-            );
-            let core = GraphCore { captured, history: History::new(device, None) };
-            Ok((Graph(Disposed::new(Arc::new(core))), result))
-        })
+            Capture::begin(context)
+        })?;
+        let (_unfinished, temporaries) = (Unfinished(&capture), Arc::default());
+        let result =
+            order::while_capturing(&capture, || record(&self.capturing(&capture, &temporaries)))?;
+        drop(temporaries);
+        let captured = api("capture", || {
+            capture.finish().and_then(|captured| context.health.check().map(|()| captured))
+        })?;
+        log::debug!(
+            "{}: captured a graph that holds {} buffers",
+            self.timeline(),
+            captured.accesses().len()
+        );
+        let resource = Resource::new(context.clone(), None, History::default());
+        Ok((Graph(Disposed::new(Arc::new(GraphCore { captured, resource }))), result))
     }
 }
 
@@ -94,17 +123,15 @@ impl Graph {
     #[track_caller]
     pub fn replay(&self, stream: &Stream) -> Result<()> {
         api("replay", || {
-            let (timeline, Captured { graph_exec, resources, copied, .. }) =
-                (stream.timeline(), &self.0.captured);
-            timeline.refuse_capture("it cannot hold a replay")?;
-            let own = Access::new::<GraphCore>(&self.0, true);
-            let held = resources.iter().map(|(resource, write)| Access::erased(resource, *write));
-            let mut accesses: Vec<_> = [own].into_iter().chain(held).collect();
-            timeline.submit(Operation::named(&"replay").replay(), &mut accesses, |raw| {
+            let (target, captured) = (stream.target(), &self.0.captured);
+            target.timeline.refuse_capture("it cannot hold a replay")?;
+            let own = Access::exclusive::<GraphCore>(&self.0);
+            let accesses: Vec<_> = [own].into_iter().chain(captured.accesses()).collect();
+            target.submit(Operation::named(&"replay").unborrowed(), &accesses, |raw| {
                 // SAFETY: the graph keeps alive all that it touches, and all of that is declared.
-                unsafe { graph_exec.replay(raw) }
+                unsafe { captured.raw.replay(raw) }
             })?;
-            copied.iter().for_each(|&(route, bytes)| timeline.count_copy(route, bytes));
+            captured.copied.iter().for_each(|&(route, bytes)| target.count_copy(route, bytes));
             Ok(())
         })
     }
@@ -115,8 +142,8 @@ impl fmt::Debug for Graph {
         write!(
             f,
             "Graph of {} buffers on {}",
-            self.0.captured.resources.len(),
-            self.0.history.context
+            self.0.captured.accesses().len(),
+            self.0.resource.context
         )
     }
 }

@@ -4,15 +4,13 @@
 //! belong to no thread or stream. A workspace is an ordinary allocation on the stream of each lease.
 
 use std::borrow::Borrow;
-use std::panic::Location;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use crate::backend::{Handle, Library};
 use crate::error::Result;
-use crate::memory::{Cache, Memory, OwnedBlock, Region};
-use crate::order::Timeline;
+use crate::memory::{Memory, OwnedBlock, Region};
 
 /// The size of one library's pool of handles.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,7 +48,7 @@ impl Handles {
         let context = &self.memory.context;
         // cuDNN's manual asks that a process's first handle be made alone.
         static CREATING: Mutex<()> = Mutex::new(());
-        let handle = self.memory.with_recovery(|| {
+        let handle = self.memory.allocator.with_recovery(|| {
             let _alone = CREATING.lock();
             context.driver.create_handle(library)
         })?;
@@ -100,16 +98,14 @@ impl<H: Borrow<Handles>> Lease<H> {
         Ok(Self { handles, library, handle: Some(handle), workspace: None })
     }
 
-    /// Leases a handle for a user's work on `timeline`, whose memory comes from `cache`.
+    /// Leases a handle for a user's work, with a workspace from `alloc`.
     pub(crate) fn with_workspace(
         handles: H,
         library: Library,
-        (cache, timeline): (&Arc<Cache>, &Timeline),
-        place: &'static Location<'static>,
+        alloc: impl FnOnce(usize) -> Result<OwnedBlock>,
     ) -> Result<Self> {
-        let bytes = timeline.context.driver.capabilities().workspace_bytes;
-        let workspace =
-            (library == Library::Cublas).then(|| cache.alloc_for(timeline, bytes, place));
+        let bytes = handles.borrow().memory.context.driver.capabilities().workspace_bytes;
+        let workspace = (library == Library::Cublas).then(|| alloc(bytes));
         let workspace = workspace.transpose()?;
         let mut lease = Self::new(handles, library)?;
         lease.workspace = workspace;

@@ -10,13 +10,14 @@ use std::ffi::c_void;
 use std::panic::Location;
 
 use bytemuck::Pod;
-use parking_lot::Mutex;
 
+use crate::context::Role;
+use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::memory::{Block, DeviceBuffer, Origin, OwnedBlock, byte_len};
-use crate::order::{EventTiming, Operation, Role};
+use crate::memory::{Block, DeviceBuffer, OwnedBlock, byte_len};
+use crate::order::{EventTiming, Mode, Operation};
 use crate::process::entry::api;
-use crate::stream::{Device, Stream};
+use crate::stream::Stream;
 
 impl Device {
     /// Uses another library's `CUstream` or `cudaStream_t` as a [`Stream`], without owning it. Null and
@@ -33,7 +34,7 @@ impl Device {
             core.context.health.check()?;
             // SAFETY: the caller vouches for the stream, which closing the timeline lets go of.
             let raw = unsafe { core.context.driver.borrow_raw_stream(raw) }?;
-            Ok(Stream::new(core, core.memory.timelines.adopt(raw, Role::User)?, 0))
+            Ok(Stream::new(core, core.context.adopt_stream(raw, Role::User)?, 0))
         })
     }
 }
@@ -78,11 +79,10 @@ impl Stream {
         }
         // Even an empty slice needs an aligned address.
         let address = if bytes > 0 { pointer } else { std::ptr::dangling_mut() } as usize;
-        let origin = Origin::Owner(Box::new(Mutex::new(owner)));
         let block =
-            Block::outside_pool(&self.core().memory, (address, bytes), false, origin, Some(place));
+            Block::owned_by(owner, &self.core().memory, address..address + bytes, false, place);
         let operation = Operation::named(&"foreign memory").recorded(EventTiming::Now);
-        self.timeline().sequence(operation, &mut [block.region(bytes).access(true)])?;
+        self.target().wait_for_conflicts(operation, &[block.region(bytes).access(Mode::Write)])?;
         Ok(DeviceBuffer::new(OwnedBlock::new(block), len))
     }
 }

@@ -90,22 +90,22 @@ impl<'a> Launch<'a> {
     }
 
     unsafe fn submit(&mut self) -> Result<()> {
-        let (timeline, kernel) = (self.stream.timeline(), &**self.kernel);
-        timeline.context.check_owner(&kernel.context, false)?;
+        let (target, kernel) = (self.stream.target(), &**self.kernel);
+        target.timeline.context.check_owner(&kernel.context, false)?;
         if self.excesses().contains(&true) {
             return Err(self.refusal());
         }
-        let Operands { arguments, accesses } = &mut self.operands;
+        let Operands { arguments, accesses } = &self.operands;
         if self.grid.blocks.contains(&0) {
-            return timeline.check_operands(accesses);
+            return target.check(accesses);
         }
-        if let Some(capture) = timeline.capture() {
-            capture.keep(self.kernel.clone())?;
+        if let Some(capture) = target.capture {
+            capture.keep(self.kernel)?;
         }
         // SAFETY: every buffer among the arguments is declared, and the caller vouches for the rest.
         let launch =
             |raw: &dyn RawStream| unsafe { raw.launch(&*kernel.function, &self.grid, arguments) };
-        timeline.submit(Operation::named(kernel), accesses, launch).map(drop)
+        target.submit(Operation::named(kernel), accesses, launch).map(drop)
     }
 
     /// Whether the grid, the block, the block's threads and its shared memory each exceed a limit.

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use crate::backend::{self, Function, FunctionLimits, HostCall};
 use crate::context::Context;
+use crate::device::Device;
 use crate::error::Result;
 use crate::memory::Memory;
 use crate::process::entry::{Disposed, api};
-use crate::stream::Device;
 use crate::trace::Quoted;
 
 /// Kernels loaded on a GPU. It is unloaded when it, its [`Kernel`]s and the graphs that launch them
@@ -24,7 +24,7 @@ struct Loaded {
 impl Drop for Loaded {
     /// Launches do not note their module, which keeps them cheap, so any stream may still need it.
     fn drop(&mut self) {
-        _ = self.memory.timelines.drain();
+        _ = self.memory.context.streams.drain();
     }
 }
 
@@ -58,8 +58,9 @@ impl Module {
         let memory = device.core().memory.clone();
         memory.context.health.check()?;
         // SAFETY: the caller vouches for the image.
-        let module =
-            memory.with_recovery(|| unsafe { memory.context.driver.load_module(image) })?;
+        let module = memory
+            .allocator
+            .with_recovery(|| unsafe { memory.context.driver.load_module(image) })?;
         log::debug!("device {}: loaded a module of {} bytes", device.id(), image.len());
         Ok(Self(Disposed::new(Arc::new(Loaded { module, memory }))))
     }
@@ -70,7 +71,7 @@ impl Module {
         api("kernel", || {
             let Loaded { module, memory } = &**self.0;
             memory.context.health.check()?;
-            let function = memory.with_recovery(|| module.function(name))?;
+            let function = memory.allocator.with_recovery(|| module.function(name))?;
             Ok(Kernel::new(memory, name, function, Some(Arc::clone(&self.0))))
         })
     }

@@ -18,10 +18,11 @@ use self::state::State;
 use crate::backend::{Library, Properties};
 use crate::config::{Backend, Config};
 use crate::context::Context;
+use crate::device::{Device, DeviceCore};
 use crate::error::{ErrorKind, Result};
 use crate::memory::DeviceSlice;
 use crate::process::entry::{Disposed, api};
-use crate::stream::{Device, DeviceCore, Download, HandleLease, Stream};
+use crate::stream::{Download, HandleLease, Stream};
 use crate::transfer::{self, check_lengths};
 
 /// Opens devices and owns their streams, memory and handles. Any thread may call any method.
@@ -86,13 +87,19 @@ impl GpuDeviceManager {
         api("init_device", || {
             let mut state = self.state.lock();
             state.open(self.id, self.cur_device_id())?;
+            if let Some(earlier) = state.forgotten.take().filter(|_| !self.is_device_id_init()) {
+                log::warn!(
+                    "init_device has opened device 0, not device {earlier}: release_device forgets the choice, so call set_cur_device_id or select_device again first"
+                );
+            }
             self.chosen.store(self.cur_device_id().into(), Relaxed);
             Ok(())
         })
     }
 
     /// Closes every open device's streams, waits for their work, empties the caches and destroys the
-    /// handles. Calling it again is fine, and [`init_device`](Self::init_device) may follow.
+    /// handles. Calling it again is fine, and [`init_device`](Self::init_device) may follow. The choice of the
+    /// current device is forgotten, so choose it again before that.
     ///
     /// Objects from before keep what they own alive and are safe to drop, but new work on them is an
     /// error. If a device was lost or a trace could not be written, this reports it, and has still
@@ -102,6 +109,9 @@ impl GpuDeviceManager {
         api("release_device", || {
             let mut state = self.state.lock();
             let mut devices = std::mem::take(&mut state.devices);
+            if self.is_device_id_init() {
+                state.forgotten = Some(self.cur_device_id()).filter(|&id| id != 0);
+            }
             self.chosen.store(NOT_CHOSEN, Relaxed);
             drop(state);
             devices.release()
@@ -171,7 +181,7 @@ impl GpuDeviceManager {
     /// The current device's default stream. It is non-blocking, never CUDA's legacy stream.
     #[track_caller]
     pub fn default_stream(&self) -> Result<Stream> {
-        api("default_stream", || self.current()?.default_stream())
+        api("default_stream", || Stream::default_of(&self.current()?))
     }
 
     /// A new non-blocking stream on the current device.
@@ -192,14 +202,14 @@ impl GpuDeviceManager {
     #[track_caller]
     pub fn cublas_handle(&self) -> Result<HandleLease> {
         let place = Location::caller();
-        api("cublas_handle", || self.current()?.default_stream()?.lease(Library::Cublas, place))
+        api("cublas_handle", || Stream::default_of(&self.current()?)?.lease(Library::Cublas, place))
     }
 
     /// Leases the shared cuDNN handle, bound to the default stream. The host backend has none.
     #[track_caller]
     pub fn cudnn_handle(&self) -> Result<HandleLease> {
         let place = Location::caller();
-        api("cudnn_handle", || self.current()?.default_stream()?.lease(Library::Cudnn, place))
+        api("cudnn_handle", || Stream::default_of(&self.current()?)?.lease(Library::Cudnn, place))
     }
 
     /// Copies `src` to the device, after earlier work on `dst` on any stream, and waits for the copy.
@@ -210,7 +220,7 @@ impl GpuDeviceManager {
         src: &[T],
     ) -> Result<()> {
         api("copy_host_mem_to_device", || {
-            self.own(&dst.region().block.history.context)?;
+            self.own(&dst.region().block.resource.context)?;
             check_lengths(dst.len(), src.len())?;
             transfer::upload_blocking(dst.region(), bytemuck::cast_slice(src))
         })
@@ -224,7 +234,7 @@ impl GpuDeviceManager {
         src: &DeviceSlice<T>,
     ) -> Result<()> {
         api("copy_device_mem_to_host", || {
-            self.own(&src.region().block.history.context)?;
+            self.own(&src.region().block.resource.context)?;
             check_lengths(dst.len(), src.len())?;
             transfer::download_blocking(bytemuck::cast_slice_mut(dst), src.region())
         })

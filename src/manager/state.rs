@@ -8,8 +8,8 @@ use super::selection::Selection;
 use crate::backend::{self, Platform};
 use crate::config::{Config, Settings};
 use crate::context::Context;
+use crate::device::DeviceCore;
 use crate::error::{Error, Result};
-use crate::stream::DeviceCore;
 use crate::trace::TraceFile;
 
 pub(super) struct State {
@@ -17,11 +17,19 @@ pub(super) struct State {
     settings: Option<Settings>,
     platform: Option<Arc<dyn Platform>>,
     pub(super) devices: Devices,
+    /// The current device before the last release, unless that was the default one.
+    pub(super) forgotten: Option<u32>,
 }
 
 impl State {
     pub(super) fn new(config: Config) -> Self {
-        Self { config, settings: None, platform: None, devices: Devices::default() }
+        Self {
+            config,
+            settings: None,
+            platform: None,
+            devices: Devices::default(),
+            forgotten: None,
+        }
     }
 
     pub(super) fn configure(&mut self, config: Config) -> Result<()> {
@@ -57,9 +65,11 @@ impl State {
             (running, _) => running.clone(),
         };
         let context = Context::open(manager, &*platform, id, settings)?;
-        context.set_recorder(trace.as_ref().map(|file| context.new_recorder(file)).transpose()?);
+        context
+            .tracer
+            .set_recorder(trace.as_ref().map(|file| context.new_recorder(file)).transpose()?);
         let device = DeviceCore::start(context)?;
-        device.memory.trace();
+        device.memory.allocator.trace();
         self.devices.open.insert(id, device.clone());
         self.devices.trace = trace;
         Ok(device)
@@ -93,11 +103,11 @@ impl Devices {
 
     /// Traces no more work. The result waits for the work that was traced, and completes the file.
     pub(super) fn stop_trace(&mut self) -> impl FnOnce() -> Result<()> + use<> {
-        self.open.values().for_each(|device| device.context.set_recorder(None));
+        self.open.values().for_each(|device| device.context.tracer.set_recorder(None));
         let (file, devices) = (self.trace.take(), self.open.clone());
         move || {
             let Some(file) = file else { return Ok(()) };
-            let waits = devices.values().map(|device| device.memory.timelines.synchronize());
+            let waits = devices.values().map(|device| device.context.streams.synchronize());
             waits.fold(Ok(()), Result::and).and(file.flush())
         }
     }

@@ -39,8 +39,8 @@ impl GpuDeviceManager {
             if state.is_tracing_to(&file) {
                 let recorders = recorders.inspect_err(|_| drop(state.stop_trace()))?;
                 for (device, recorder) in devices.iter().zip(recorders) {
-                    device.context.set_recorder(Some(recorder));
-                    device.memory.trace();
+                    device.context.tracer.set_recorder(Some(recorder));
+                    device.memory.allocator.trace();
                 }
             }
             Ok(())

@@ -1,25 +1,41 @@
 //! Buffers and their views, and the allocators behind them.
-//!
-//! Device memory comes from a stream-ordered pool of the driver, which defragments well but takes
-//! about a microsecond a round trip. In front of it, each stream has a bounded cache of blocks. A
-//! block keeps its access history from one owner to the next, so reuse is ordered like any other use.
 #![allow(unsafe_code)]
 
 mod allocator;
 mod buffer;
 mod pinned;
 
-pub(crate) use allocator::Memory;
-pub(crate) use allocator::cache::Cache;
-pub(crate) use buffer::block::{Block, Origin, OwnedBlock, Region};
-pub(crate) use buffer::matrix::Layout;
-pub use buffer::matrix::{Matrix, MatrixMut};
-pub use buffer::owned::DeviceBuffer;
-pub use buffer::slice::{DeviceSlice, DeviceView, DeviceViewMut};
-pub use pinned::buffer::{PinnedBuffer, PinnedReadGuard, PinnedWriteGuard};
+use std::sync::Arc;
 
+use self::allocator::Allocator;
+pub(crate) use self::allocator::{Cache, Temporaries};
+pub(crate) use self::buffer::{Block, Layout, OwnedBlock, Region};
+pub use self::buffer::{DeviceBuffer, DeviceSlice, DeviceView, DeviceViewMut, Matrix, MatrixMut};
+use self::pinned::PinnedPool;
+pub use self::pinned::{PinnedBuffer, PinnedReadGuard, PinnedWriteGuard};
 use crate::backend::ALIGNMENT;
+use crate::context::Context;
 use crate::error::{Error, Result};
+
+/// A device's two kinds of memory. Every block holds it.
+pub(crate) struct Memory {
+    pub(crate) context: Arc<Context>,
+    pub(crate) allocator: Allocator,
+    pub(crate) pinned: PinnedPool,
+}
+
+impl Memory {
+    pub(crate) fn new(context: Arc<Context>) -> Result<Arc<Self>> {
+        let (allocator, pinned) =
+            (Allocator::new(context.clone())?, PinnedPool::new(context.clone()));
+        Ok(Arc::new(Self { context, allocator, pinned }))
+    }
+
+    /// Returns all memory that nothing uses to the system.
+    pub(crate) fn trim(&self) -> Result<()> {
+        self.allocator.trim().and(self.pinned.trim())
+    }
+}
 
 /// The bytes of `len` elements in a new allocation.
 #[inline]

@@ -1,95 +1,121 @@
 //! Ordering inside a capture.
 //!
 //! A capture leaves the real histories alone. It collects what is read and written, for each replay
-//! to declare, and orders its own branches by a shadow of each history.
+//! to declare, and orders its own branches by a shadow of each resource.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::history::{Access, History, Resource};
+use super::history::History;
 use super::operation::Operation;
-use crate::backend::{RawGraph, Route};
-use crate::context::copied::CopiedBytes;
-use crate::context::point::Point;
-use crate::context::timeline::{Role, Timeline};
+use super::ranges::Ranges;
+use super::resource::{Access, Hold, Mode, Resource};
+use super::submit;
+use crate::backend::{Address, RawGraph, RawStream, Route};
+use crate::context::{Context, CopiedBytes, Point, Role, Timeline};
 use crate::error::{Error, ErrorKind, Result};
 
 pub(crate) struct Capture {
+    /// The stream that the capture begins and ends on.
+    pub(crate) origin: Arc<Timeline>,
     /// `None` once the capture has ended.
     state: Mutex<Option<State>>,
-    pub(crate) copied: CopiedBytes,
+    pub(super) copied: CopiedBytes,
 }
 
 #[derive(Default)]
 struct State {
-    /// The origin, then its forks, each with the count up to which it was joined.
-    branches: Vec<(Arc<Timeline>, u64)>,
-    /// By the address of the real history.
-    used: FxHashMap<usize, Used>,
-    /// What was allocated during the capture, by size.
-    temporaries: FxHashMap<usize, Vec<Arc<dyn Any + Send + Sync>>>,
-    kept: Vec<Arc<dyn Any + Send + Sync>>,
+    forks: Vec<Arc<Timeline>>,
+    /// By a fork's id, the count up to which it was joined.
+    joined: FxHashMap<u64, u64>,
+    /// In the order of first use, in which a graph frees: unlike that of addresses, it is repeatable.
+    used: Vec<Used>,
+    /// The index in `used`, by the address of the real resource.
+    indices: FxHashMap<usize, usize>,
+    /// By address.
+    kept: FxHashMap<usize, Arc<dyn Any + Send + Sync>>,
     first_failure: Option<Error>,
 }
 
-struct Used {
-    /// Its place in the order of first use, in which a graph frees: unlike addresses, it is repeatable.
-    rank: usize,
-    resource: Arc<dyn Resource>,
-    write: bool,
-    shadow: History,
+/// What a capture has done with one resource.
+pub(super) struct Used {
+    hold: Hold,
+    shadow: Resource,
+    /// Also true of a temporary whose bytes no operation has written.
+    is_written: bool,
+    pub(super) read: Ranges,
+    pub(super) written: Ranges,
 }
 
 /// A finished capture, with all that it touches.
 pub(crate) struct Captured {
-    pub(crate) graph_exec: Box<dyn RawGraph>,
-    /// Each resource, and whether it is written.
-    pub(crate) resources: Vec<(Arc<dyn Resource>, bool)>,
+    pub(crate) raw: Box<dyn RawGraph>,
+    held: Vec<(Hold, Mode, Range<Address>)>,
     /// The bytes that its copies move.
     pub(crate) copied: Vec<(Route, u64)>,
-    _kept: Vec<Arc<dyn Any + Send + Sync>>,
+    _kept: FxHashMap<usize, Arc<dyn Any + Send + Sync>>,
 }
 
-fn key(history: &History) -> usize {
-    std::ptr::from_ref(history).addr()
+impl Captured {
+    /// What each replay has to declare.
+    pub(crate) fn accesses(&self) -> impl ExactSizeIterator<Item = Access<'_>> {
+        self.held.iter().map(|(hold, mode, bytes)| hold.access(*mode, bytes.clone()))
+    }
+}
+
+fn key(resource: &Resource) -> usize {
+    std::ptr::from_ref(resource).addr()
 }
 
 fn ended() -> Error {
     Error::capture("it has ended, and its streams take no more work")
 }
 
+fn new_branch(context: &Arc<Context>, role: Role) -> Result<Arc<Timeline>> {
+    context.health.check()?;
+    Ok(Timeline::new(context.clone(), context.driver.create_stream(0)?, role))
+}
+
+fn join(timeline: &Arc<Timeline>, name: &'static str, point: &Point) -> Result<()> {
+    submit::order(timeline, &Operation::named(&name).after(point), &[], |_| Ok(())).map(drop)
+}
+
 impl State {
-    fn add(&mut self, access: &Access<'_>) {
-        let rank = self.used.len();
-        let used = self.used.entry(key(access.history)).or_insert_with(|| Used {
-            rank,
-            resource: access.owner.share(),
-            write: false,
-            shadow: History::new(access.history.context.clone(), access.history.tag.clone()),
+    /// Gives the resource's index in `used`.
+    fn add(&mut self, Access { resource, owner, mode, bytes, .. }: &Access<'_>) -> usize {
+        let index = *self.indices.entry(key(resource)).or_insert_with(|| {
+            let shadow =
+                Resource::new(resource.context.clone(), resource.tag.clone(), History::default());
+            let (read, written) = Default::default();
+            self.used.push(Used { hold: owner.hold(), shadow, is_written: false, read, written });
+            self.used.len() - 1
         });
-        used.write |= access.write;
+        let used = &mut self.used[index];
+        if mode.reads() {
+            used.read.insert(bytes.clone());
+        }
+        if mode.writes() {
+            used.is_written = true;
+            used.written.insert(bytes.clone());
+        }
+        index
     }
 }
 
 impl Capture {
-    /// Starts a capture on a new stream of `parent`'s device, and gives that stream.
-    pub(crate) fn begin(parent: &Timeline) -> Result<(Arc<Self>, Arc<Timeline>)> {
+    /// Starts a capture on a new stream.
+    pub(crate) fn begin(context: &Arc<Context>) -> Result<Arc<Self>> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let origin = new_branch(context, Role::Capturing(NEXT.fetch_add(1, Relaxed)))?;
+        origin.raw()?.begin_capture()?;
         let state = Mutex::new(Some(State::default()));
-        let capture = Arc::new(Self { state, copied: CopiedBytes::default() });
-        let origin = capture.new_branch(parent)?;
-        origin.raw()?.0.begin_capture()?;
-        capture.with(|state| state.branches.push((origin.clone(), 0)))?;
-        Ok((capture, origin))
-    }
-
-    fn new_branch(self: &Arc<Self>, sibling: &Timeline) -> Result<Arc<Timeline>> {
-        sibling.context.health.check()?;
-        let (raw, role) = (sibling.context.driver.create_stream(0)?, Role::Capturing(self.clone()));
-        Ok(Timeline::new(sibling.context.clone(), sibling.commons.clone(), raw, role))
+        Ok(Arc::new(Self { origin, state, copied: CopiedBytes::default() }))
     }
 
     fn with<R>(&self, change: impl FnOnce(&mut State) -> R) -> Result<R> {
@@ -97,68 +123,72 @@ impl Capture {
     }
 
     /// A branch that starts at `start`.
-    pub(crate) fn fork(self: &Arc<Self>, start: &Point) -> Result<Arc<Timeline>> {
-        let branch = self.new_branch(&start.timeline)?;
+    pub(crate) fn fork(&self, start: &Point) -> Result<Arc<Timeline>> {
+        let fork = new_branch(&self.origin.context, self.origin.role)?;
         self.with(|state| {
-            branch.order(Operation::named(&"fork").after(start), &mut [], |_| Ok(()))?;
-            state.branches.push((branch.clone(), 0));
-            Ok(branch)
+            join(&fork, "fork", start)?;
+            state.forks.push(fork.clone());
+            Ok(fork)
         })?
     }
 
-    /// Notes that another branch has waited for `point`.
-    pub(crate) fn joined(&self, point: &Point) -> Result<()> {
-        self.with(|state| {
-            let found = state.branches.iter_mut().find(|branch| branch.0.id == point.timeline.id);
-            found.into_iter().for_each(|(_, joined)| *joined = point.count.max(*joined));
-        })
-    }
-
     /// Makes the graph own `value`.
-    pub(crate) fn keep(&self, value: Arc<dyn Any + Send + Sync>) -> Result<()> {
-        self.with(|state| {
-            if !state.kept.iter().any(|kept| Arc::ptr_eq(kept, &value)) {
-                state.kept.push(value.clone());
-            }
-        })
+    pub(crate) fn keep<T: Send + Sync + 'static>(&self, value: &Arc<T>) -> Result<()> {
+        self.with(|state| _ = state.kept.entry(Arc::as_ptr(value).addr()).or_insert(value.clone()))
     }
 
-    /// Makes the graph own and write `block`, which was allocated for it.
-    pub(crate) fn adopt<R: Resource + 'static>(&self, block: &Arc<R>, bytes: usize) -> Result<()> {
-        self.with(|state| {
-            state.add(&Access::new(block, true));
-            state.temporaries.entry(bytes).or_default().push(block.clone());
-        })
+    /// Makes the graph own a resource and declare `access`, with no operation.
+    pub(crate) fn adopt(&self, access: &Access<'_>) -> Result<()> {
+        self.with(|state| _ = state.add(access))
     }
 
-    /// An adopted block of this size that the captured code has dropped.
-    pub(crate) fn reuse<R: Resource + 'static>(&self, bytes: usize) -> Result<Option<Arc<R>>> {
-        // Ours are the references in `used` and in `temporaries`.
-        let is_dropped = |block: &&Arc<dyn Any + Send + Sync>| Arc::strong_count(block) == 2;
-        self.with(|state| {
-            state.temporaries.get(&bytes)?.iter().find(is_dropped)?.clone().downcast().ok()
-        })
-    }
-
-    pub(crate) fn collect<R>(
+    /// Looks at what the capture has done with `resource`, if it has used it.
+    pub(super) fn inspect<R>(
         &self,
+        resource: &Resource,
+        look: impl FnOnce(&Used) -> R,
+    ) -> Option<R> {
+        let found =
+            |state: &mut State| Some(look(&state.used[*state.indices.get(&key(resource))?]));
+        self.with(found).ok()?
+    }
+
+    /// Makes the capture end with `error`, unless it has an earlier one.
+    pub(super) fn fail(&self, error: Error) {
+        _ = self.with(|state| _ = state.first_failure.get_or_insert(error));
+    }
+
+    /// Like [`submit::order`], on one of the capture's branches.
+    #[inline(never)]
+    pub(super) fn order<R>(
+        &self,
+        timeline: &Arc<Timeline>,
+        operation: &Operation<'_>,
         accesses: &[Access<'_>],
-        order: impl FnOnce(&mut [Access<'_>]) -> Result<R>,
-    ) -> Result<R> {
+        work: impl FnOnce(&dyn RawStream) -> Result<R>,
+    ) -> Result<(u64, R)> {
         self.with(|state| {
-            accesses.iter().for_each(|access| state.add(access));
-            let shadow = |access: &Access<'_>| &state.used[&key(access.history)].shadow;
-            let mut shadows: SmallVec<[_; 6]> = accesses
-                .iter()
-                .map(|access| Access { history: shadow(access), ..*access })
-                .collect();
-            let result = order(&mut shadows);
+            let indices: SmallVec<[_; 8]> =
+                accesses.iter().map(|access| state.add(access)).collect();
+            let shadow = |(access, index): (&Access<'_>, usize)| {
+                let Used { hold, shadow, .. } = &state.used[index];
+                Access { resource: shadow, ..hold.access(access.mode, access.bytes.clone()) }
+            };
+            let shadows: SmallVec<[_; 8]> = accesses.iter().zip(indices).map(shadow).collect();
+            let result = submit::order(timeline, operation, &shadows, work);
             drop(shadows);
-            // After the driver's failure the recording cannot be trusted; after our refusal it can.
-            if let Err(error) = &result
-                && matches!(error.kind(), ErrorKind::Driver { .. } | ErrorKind::Exhausted { .. })
-            {
-                state.first_failure.get_or_insert_with(|| error.clone());
+            match (&result, operation.after) {
+                // After the driver's failure the recording cannot be trusted; after our refusal it can.
+                (Err(error), _)
+                    if matches!(error.kind(), ErrorKind::Driver { .. }) || error.is_exhausted() =>
+                {
+                    state.first_failure.get_or_insert_with(|| error.clone());
+                }
+                (Ok(_), Some(point)) if !point.is_on(timeline) => {
+                    let joined = state.joined.entry(point.timeline.id).or_default();
+                    *joined = point.count.max(*joined);
+                }
+                _ => {}
             }
             result
         })?
@@ -166,33 +196,26 @@ impl Capture {
 
     /// Ends the capture and closes its streams, whatever state it is in.
     pub(crate) fn finish(&self) -> Result<Captured> {
-        let State { branches, used, kept, mut first_failure, .. } =
+        let State { forks, joined, used, kept, mut first_failure, .. } =
             self.state.lock().take().ok_or_else(ended)?;
-        let origin = &branches[0].0;
-        for (branch, joined) in &branches[1..] {
-            let end = branch.end();
-            if *joined < end.count {
+        for end in forks.iter().map(Timeline::end) {
+            if joined.get(&end.timeline.id).is_none_or(|&count| count < end.count) {
                 first_failure
                     .get_or_insert(Error::capture("a fork was not joined after its last work"));
             }
             // The driver ends a capture cleanly only with every branch joined to its origin.
-            if let Err(error) =
-                origin.order(Operation::named(&"join").after(&end), &mut [], |_| Ok(()))
-            {
+            if let Err(error) = join(&self.origin, "join", &end) {
                 first_failure.get_or_insert(error);
             }
         }
-        let graph_exec = origin.raw().and_then(|(raw, _)| raw.end_capture());
-        branches.iter().for_each(|(branch, _)| branch.close());
-        let mut used: Vec<_> = used.into_values().collect();
-        used.sort_unstable_by_key(|used| used.rank);
+        let raw = self.origin.raw().and_then(|raw| raw.end_capture());
+        [&self.origin].into_iter().chain(&forks).for_each(|branch| branch.close());
         first_failure.map_or(Ok(()), Err)?;
-        let resources = used.into_iter().map(|used| (used.resource, used.write)).collect();
-        Ok(Captured {
-            graph_exec: graph_exec?,
-            resources,
-            copied: self.copied.totals(),
-            _kept: kept,
-        })
+        let held = used.into_iter().map(|Used { hold, is_written, read, .. }| match read.hull() {
+            Some(bytes) if is_written => (hold, Mode::ReadWrite, bytes),
+            None if is_written => (hold, Mode::Write, 0..0),
+            bytes => (hold, Mode::Read, bytes.unwrap_or(0..0)),
+        });
+        Ok(Captured { raw: raw?, held: held.collect(), copied: self.copied.totals(), _kept: kept })
     }
 }

@@ -1,85 +1,28 @@
-//! Who has used a piece of memory, and whom the next user must wait for.
+//! Who has used a resource, and so whom the next user must wait for.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
-use crate::context::Context;
-use crate::context::point::Point;
-use crate::context::timeline::{Role, Timeline};
+use crate::context::{Point, Points, Role, Timeline};
 use crate::error::Result;
-use crate::trace::Tag;
 
-/// For this many operations after a block has crossed streams, each is followed by an event. A
+/// For this many operations after a resource has crossed streams, each is followed by an event. A
 /// pipeline's buffers keep renewing that; weights that crossed once stop paying for it.
 const EAGER_OPERATIONS: u8 = 32;
 
-/// Something with a history that a graph can own.
-pub(crate) trait Resource: Send + Sync {
-    fn history(&self) -> &History;
-}
-
-pub(crate) trait Shared: Sync {
-    fn share(&self) -> Arc<dyn Resource>;
-}
-
-impl<R: Resource + 'static> Shared for Arc<R> {
-    fn share(&self) -> Arc<dyn Resource> {
-        self.clone()
-    }
-}
-
-impl Shared for Arc<dyn Resource> {
-    fn share(&self) -> Arc<dyn Resource> {
-        self.clone()
-    }
-}
-
-/// One operand of an operation.
-#[derive(Clone, Copy)]
-pub(crate) struct Access<'a> {
-    pub(crate) history: &'a History,
-    pub(crate) owner: &'a dyn Shared,
-    pub(crate) write: bool,
-    /// Whether it may belong to another device of the manager.
-    pub(crate) shared: bool,
-}
-
-impl<'a> Access<'a> {
-    #[inline]
-    pub(crate) fn new<R: Resource + 'static>(resource: &'a Arc<R>, write: bool) -> Self {
-        Self { history: resource.history(), owner: resource, write, shared: false }
-    }
-
-    pub(crate) fn erased(resource: &'a Arc<dyn Resource>, write: bool) -> Self {
-        Self { history: resource.history(), owner: resource, write, shared: true }
-    }
-
-    #[inline]
-    pub(crate) fn shared(self, shared: bool) -> Self {
-        Self { shared, ..self }
-    }
-}
-
+#[derive(Default)]
 pub(crate) struct History {
-    pub(crate) context: Arc<Context>,
-    pub(crate) tag: Option<Arc<Tag>>,
-    /// The stream whose cache the memory goes back to, and whether another one has used it.
-    home: u64,
-    has_left_home: AtomicBool,
-    /// Held for the length of a copy that takes several operations, to keep replays out of it.
-    pub(crate) turn: Mutex<()>,
-    /// How many guards give the host access. Raised under the lock, and lowered without it, as a
-    /// guard may be dropped inside `run`.
-    guards: AtomicUsize,
     uses: Mutex<Uses>,
+    /// Whether a stream has been added since [`pending_elsewhere`](Self::pending_elsewhere) last found
+    /// nothing. It spares most frees the lock.
+    has_new_stream: AtomicBool,
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Uses {
+struct Uses {
     write: Option<Point>,
     /// Sorted by stream. A stream that is listed here is ordered after `write`.
     reads: SmallVec<[Point; 1]>,
@@ -87,79 +30,43 @@ pub(crate) struct Uses {
 }
 
 impl History {
-    pub(crate) fn new(context: Arc<Context>, tag: Option<Arc<Tag>>) -> Self {
-        Self {
-            context,
-            tag,
-            home: 0,
-            has_left_home: AtomicBool::new(false),
-            turn: Mutex::new(()),
-            guards: AtomicUsize::new(0),
-            uses: Mutex::default(),
-        }
+    fn of(uses: Uses) -> Self {
+        Self { uses: Mutex::new(uses), has_new_stream: AtomicBool::new(false) }
     }
 
     /// The history of memory that was allocated at `point`. That counts as a write.
-    pub(crate) fn allocated(point: Point, tag: Arc<Tag>) -> Self {
-        let (context, home) = (point.timeline.context.clone(), point.timeline.id);
-        let uses = Mutex::new(Uses { write: Some(point), ..Uses::default() });
-        Self { home, uses, ..Self::new(context, Some(tag)) }
+    pub(crate) fn allocated(point: Point) -> Self {
+        Self::of(Uses { write: Some(point), ..Uses::default() })
     }
 
     /// The history of a part that is ordered independently from here on.
-    pub(crate) fn fork(&self, tag: Arc<Tag>) -> Self {
-        let uses = Mutex::new(self.uses.lock().clone());
-        Self { uses, ..Self::new(self.context.clone(), Some(tag)) }
+    pub(crate) fn fork(&self) -> Self {
+        Self::of(self.uses.lock().clone())
     }
 
     /// Takes a part's history back. Only a write may follow, as the part's write is kept as a read.
     pub(crate) fn merge(&self, part: &History) {
         let pending = part.pending(true);
-        let mut uses = self.uses.lock();
-        pending.iter().for_each(|point| uses.add_read(&point.timeline, point.count));
-        self.has_left_home.store(true, Relaxed);
+        let mut locked = self.lock();
+        pending.iter().for_each(|point| locked.add_read(&point.timeline, point.count));
     }
 
-    #[inline]
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Uses> {
-        self.uses.lock()
-    }
-
-    /// The count of this stream's last such access, if another one would change nothing but that.
     #[inline(always)]
-    pub(crate) fn try_repeat(
-        &self,
-        timeline: &Timeline,
-        write: bool,
-    ) -> Option<MappedMutexGuard<'_, u64>> {
-        let is_own = |point: &Point| std::ptr::eq(&*point.timeline, timeline);
-        let found = MutexGuard::try_map(self.uses.try_lock()?, |uses| {
-            let last = match (write, &mut uses.reads[..]) {
-                _ if uses.eager > 0 => None,
-                (true, []) => uses.write.as_mut(),
-                (true, [read]) if is_own(read) => uses.write.as_mut(),
-                (false, [read]) => Some(read),
-                _ => None,
-            };
-            last.filter(|point| is_own(point)).map(|point| &mut point.count)
-        });
-        found.ok()
+    pub(super) fn try_lock(&self) -> Option<Locked<'_>> {
+        Some(Locked { uses: self.uses.try_lock()?, has_new_stream: &self.has_new_stream })
     }
 
-    #[inline]
-    pub(crate) fn note_stream(&self, timeline: &Timeline) {
-        if timeline.id != self.home {
-            self.has_left_home.store(true, Relaxed);
-        }
+    pub(super) fn lock(&self) -> Locked<'_> {
+        Locked { uses: self.uses.lock(), has_new_stream: &self.has_new_stream }
     }
 
-    #[inline]
-    pub(crate) fn has_left_home(&self) -> bool {
-        self.has_left_home.load(Relaxed)
+    /// The stream's id and the count of the last write.
+    pub(crate) fn last_write(&self) -> Option<(u64, u64)> {
+        self.uses.lock().write.as_ref().map(|point| (point.timeline.id, point.count))
     }
 
     /// What a reader, or a writer, has to wait for and is not known to have passed.
-    pub(crate) fn pending(&self, write: bool) -> SmallVec<[Point; 2]> {
+    pub(crate) fn pending(&self, write: bool) -> Points {
         let uses = self.uses.lock();
         let reads = if write { &uses.reads[..] } else { &[] };
         uses.write.iter().chain(reads).filter(|point| !point.has_passed()).cloned().collect()
@@ -170,111 +77,111 @@ impl History {
         self.pending(write).iter().try_for_each(Point::wait)
     }
 
-    /// Returns once no work touches the memory any more, and forgets that work. Call only as its sole
-    /// owner. See [`Point::drain`].
-    pub(crate) fn drain(&self) {
-        self.pending(true).iter().for_each(Point::drain);
-        *self.uses.lock() = Uses::default();
+    /// Whether [`pending_elsewhere`](Self::pending_elsewhere) could find anything.
+    #[inline]
+    pub(crate) fn has_new_stream(&self) -> bool {
+        self.has_new_stream.load(Relaxed)
     }
 
-    /// The pending uses on streams other than the home one. If there is none, the memory counts as
-    /// never having crossed streams. Call only as its sole owner.
-    pub(crate) fn pending_elsewhere(&self) -> SmallVec<[Point; 2]> {
-        let mut away = self.pending(true);
+    /// The pending uses on streams other than `timeline`. The uses that are over are forgotten, so
+    /// call this only for a resource that has no user.
+    pub(crate) fn pending_elsewhere(&self, timeline: &Timeline) -> Points {
+        let mut elsewhere = self.pending(true);
+        elsewhere.retain(|point| !point.is_on(timeline));
         // A lost device's uses never pass, and waiting for them would pass its loss on.
-        if away.iter().any(Point::is_lost) {
-            self.drain();
-            away.clear();
-        }
-        away.retain(|point| point.timeline.id != self.home);
-        if away.is_empty() {
-            let mut uses = self.uses.lock();
-            uses.write.take_if(|point| point.timeline.id != self.home);
-            uses.reads.retain(|point| point.timeline.id == self.home);
+        elsewhere.retain(|point| point.is_lost().then(|| point.drain()).is_none());
+        let is_kept = |point: &Point| {
+            point.is_on(timeline) || elsewhere.iter().any(|other| other.is_on(&point.timeline))
+        };
+        let mut uses = self.uses.lock();
+        uses.write.take_if(|point| !is_kept(point));
+        uses.reads.retain(|point| is_kept(point));
+        if elsewhere.is_empty() {
             uses.eager = 0;
-            self.has_left_home.store(false, Relaxed);
+            self.has_new_stream.store(false, Relaxed);
         }
-        away
-    }
-
-    /// Refuses replays until [`end_host_access`](Self::end_host_access).
-    pub(crate) fn begin_host_access(&self) {
-        let _uses = self.uses.lock();
-        self.guards.fetch_add(1, Relaxed);
-    }
-
-    pub(crate) fn end_host_access(&self) {
-        self.guards.fetch_sub(1, Release);
-    }
-
-    pub(crate) fn has_host_access(&self) -> bool {
-        self.guards.load(Acquire) > 0
+        elsewhere
     }
 }
 
-impl Uses {
+/// A history while an operation is entered in it.
+pub(super) struct Locked<'a> {
+    uses: MutexGuard<'a, Uses>,
+    has_new_stream: &'a AtomicBool,
+}
+
+impl Locked<'_> {
     /// Calls `wait` for each use on another stream that this access conflicts with, with the reason.
-    #[inline]
-    pub(crate) fn conflicts(
+    #[inline(always)]
+    pub(super) fn conflicts(
         &mut self,
         timeline: &Timeline,
         write: bool,
         mut wait: impl FnMut(&Point, &'static str),
     ) {
-        let mut has_crossed = false;
+        let Uses { write: last_write, reads, eager } = &mut *self.uses;
         let mut conflict = |point: &Point, reason| {
-            if point.timeline.id != timeline.id {
-                let is_private = |timeline: &Timeline| matches!(timeline.role, Role::Private);
-                has_crossed |= !is_private(timeline) && !is_private(&point.timeline);
-                wait(point, reason);
+            if timeline.role != Role::Private && point.timeline.role != Role::Private {
+                *eager = EAGER_OPERATIONS;
             }
+            wait(point, reason);
         };
-        if let Some(point) = self.write.as_ref().filter(|_| self.find(timeline).is_err()) {
+        if let Some(point) = last_write.as_ref().filter(|point| !point.is_on(timeline))
+            && find(reads, timeline).is_err()
+        {
             conflict(point, if write { "write after write" } else { "read after write" });
         }
         if write {
-            self.reads.iter().for_each(|point| conflict(point, "write after read"));
-        }
-        if has_crossed {
-            self.eager = EAGER_OPERATIONS;
+            let others = reads.iter().filter(|point| !point.is_on(timeline));
+            others.for_each(|point| conflict(point, "write after read"));
         }
     }
 
-    /// Enters an access that has waited for its conflicts. Tells whether an event should follow it.
-    #[inline]
-    pub(crate) fn enter(&mut self, timeline: &Arc<Timeline>, count: u64, write: bool) -> bool {
-        if write {
-            // The own stream's entry stays, to spare its reference count.
-            self.reads.retain(|point| point.timeline.id == timeline.id);
-            match &mut self.write {
-                Some(point) if point.timeline.id == timeline.id => point.count = count,
-                other => *other = Some(timeline.point(count)),
+    /// Enters an access that will wait for its conflicts. Tells whether an event should follow it.
+    #[inline(always)]
+    pub(super) fn enter(&mut self, timeline: &Arc<Timeline>, count: u64, write: bool) -> bool {
+        let uses = &mut *self.uses;
+        match (write, &mut uses.write, &mut uses.reads[..]) {
+            (false, _, [read]) if read.is_on(timeline) => read.count = count,
+            (false, ..) => self.add_read(timeline, count),
+            (true, Some(last), []) if last.is_on(timeline) => last.count = count,
+            (true, Some(last), [read]) if last.is_on(timeline) && read.is_on(timeline) => {
+                last.count = count;
             }
-        } else {
-            self.add_read(timeline, count);
+            (true, ..) => self.set_write(timeline, count),
         }
-        let is_eager = self.eager > 0;
-        self.eager -= u8::from(is_eager);
+        let is_eager = self.uses.eager > 0;
+        self.uses.eager -= u8::from(is_eager);
         is_eager
     }
 
-    #[inline]
-    fn find(&self, timeline: &Timeline) -> Result<usize, usize> {
-        self.reads.binary_search_by_key(&timeline.id, |point| point.timeline.id)
+    #[inline(never)]
+    fn set_write(&mut self, timeline: &Arc<Timeline>, count: u64) {
+        // The stream's own read stays, as it will likely read again.
+        self.uses.reads.retain(|point| point.is_on(timeline));
+        self.uses.write = Some(timeline.point(count));
+        self.has_new_stream.store(true, Relaxed);
     }
 
-    #[inline]
+    #[inline(never)]
     fn add_read(&mut self, timeline: &Arc<Timeline>, count: u64) {
-        match self.find(timeline) {
-            Ok(index) => self.reads[index].count = self.reads[index].count.max(count),
+        let reads = &mut self.uses.reads;
+        match find(reads, timeline) {
+            Ok(index) => reads[index].count = reads[index].count.max(count),
             Err(index) => {
-                self.reads.insert(index, timeline.point(count));
+                reads.insert(index, timeline.point(count));
+                self.has_new_stream.store(true, Relaxed);
                 // Forgets the streams that are done, at a cost that is constant on average.
-                if self.reads.len() >= 8 && self.reads.len() == self.reads.capacity() {
-                    self.reads.retain(|point| !point.has_passed());
-                    self.reads.reserve(self.reads.len());
+                if reads.len() >= 8 && reads.len() == reads.capacity() {
+                    reads.retain(|point| !point.has_passed());
+                    reads.reserve(reads.len());
                 }
             }
         }
     }
+}
+
+#[inline(always)]
+fn find(reads: &[Point], timeline: &Timeline) -> Result<usize, usize> {
+    reads.binary_search_by_key(&timeline.id, |point| point.timeline.id)
 }

@@ -1,40 +1,42 @@
-//! Automatic ordering between streams.
+//! Automatic ordering between streams. It knows no kind of operation.
 //!
 //! # Note [Stream ordering]
 //!
-//! Each stream has a [`Timeline`] that counts its operations, so a [`Point`] names a moment on it.
-//! Each block of memory has a [`History`]: its last write, and each stream's last read since. Every
-//! operation goes through [`Timeline::submit`], which makes the stream wait for the points that
-//! conflict with it. Work that stays on one stream costs no event.
+//! Each [`Resource`], such as a block of memory, has a [`History`]: its last write, and each stream's
+//! last read since. Every operation goes through [`Target::submit`], which makes the stream wait for
+//! the uses that conflict with it. Work that stays on one stream costs no event.
 //!
-//! An event is recorded for a point when another stream first needs it. Such a late event also covers
-//! whatever was queued in between, which costs overlap. So one is recorded right behind a copy, and
-//! behind work on a block that has lately crossed streams.
+//! An event is recorded for a use when another stream or the host first needs it. Such a late event
+//! also covers whatever was queued in between. So one is recorded ahead of need:
 //!
-//! # Note [Waiting for ranks]
-//!
-//! A collective waits for other ranks, and so does a stream that waits for one. A late event behind
-//! either could wait for the very rank that needs it. So once a device has had a collective, or has
-//! waited for one that had, an event is recorded before each collective and each wait, and none is
-//! let go before it has passed. An aborted collective ends like one that is done, so a device that
-//! has waited for such a device is lost with it.
+//! - behind a copy, and behind work on a resource that has lately crossed streams, to keep overlap;
+//! - before a wait for another stream, and before an operation that [may block](Operation::may_block).
+//!   Either can last for ever, or until the very thread that needs the earlier work has gone on.
 //!
 //! # Note [Lock order]
 //!
-//! A capture; the histories, by address; each other stream in turn, to get its event; the own stream,
-//! to wait, enqueue and count in one step. Never two streams at once, and none of these while we wait
-//! for the device. A stream's events, and the pools and caches, have leaf locks of their own.
+//! A capture; then the stream; then the histories of the operands, all at once. Under those an
+//! operation finds its conflicts and enters itself, which fixes its place in the order. The histories
+//! are unlocked before the driver is called, as any such call can block on a full queue, and other
+//! streams may want to read the same buffers meanwhile.
+//!
+//! So an operation can find a conflict that another thread has entered but not yet queued. It then
+//! waits for that thread, without taking the other stream's lock. It only ever waits for operations
+//! that were entered before it, so there is no circle.
 
-pub(crate) mod capture;
-pub(crate) mod history;
-pub(crate) mod operation;
-pub(crate) mod submit;
-pub(crate) mod wait;
+mod capture;
+mod history;
+mod immediate;
+mod operation;
+mod ranges;
+mod resource;
+mod submit;
+mod target;
+mod wait;
 
-pub(crate) use crate::context::point::{Point, count_done};
-pub(crate) use crate::context::registry::Registry;
-pub(crate) use crate::context::timeline::{Role, Timeline};
-pub(crate) use crate::context::watch::Watch;
-pub(crate) use capture::{Capture, Captured};
-pub(crate) use history::{Access, History, Resource};
-pub(crate) use operation::{EventTiming, Operation};
+pub(crate) use self::capture::{Capture, Captured};
+pub(crate) use self::history::History;
+pub(crate) use self::immediate::{Overwrite, check_host_access, is_captured_here, while_capturing};
+pub(crate) use self::operation::{EventTiming, Operation};
+pub(crate) use self::resource::{Access, HostGuard, Mode, Owner, Resource};
+pub(crate) use self::target::Target;

@@ -1,9 +1,8 @@
 //! What an operation is, apart from its operands and its work.
 
-use std::cell::Cell;
 use std::fmt;
 
-use crate::context::point::Point;
+use crate::context::Point;
 
 /// When an operation gets its event.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -17,18 +16,23 @@ pub(crate) enum EventTiming {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Operation<'a> {
-    pub(crate) name: &'a dyn fmt::Display,
-    pub(crate) after: Option<&'a Point>,
-    pub(crate) timing: EventTiming,
-    pub(crate) is_replay: bool,
-    /// For an operation that waits for other ranks: where its count is put before its work is queued.
-    pub(crate) among_ranks: Option<&'a Cell<u64>>,
+    pub(super) name: &'a dyn fmt::Display,
+    pub(super) after: Option<&'a Point>,
+    pub(super) timing: EventTiming,
+    pub(super) is_unborrowed: bool,
+    pub(super) may_block: bool,
 }
 
 impl<'a> Operation<'a> {
     #[inline]
     pub(crate) fn named(name: &'a dyn fmt::Display) -> Self {
-        Self { name, after: None, timing: EventTiming::Late, is_replay: false, among_ranks: None }
+        Self {
+            name,
+            after: None,
+            timing: EventTiming::Late,
+            is_unborrowed: false,
+            may_block: false,
+        }
     }
 
     /// It also waits for `point`.
@@ -41,14 +45,15 @@ impl<'a> Operation<'a> {
         Self { timing, ..self }
     }
 
-    /// Its operands are not borrowed, so the host may be using them.
-    pub(crate) fn replay(self) -> Self {
-        Self { is_replay: true, ..self }
+    /// No borrow protects its operands, so the host or a long copy may be using them. A graph's are so.
+    pub(crate) fn unborrowed(self) -> Self {
+        Self { is_unborrowed: true, ..self }
     }
 
-    /// It waits for other ranks. It gets an event behind it, and one at the count before its own that
-    /// passes when it starts. See Note [Waiting for ranks].
-    pub(crate) fn among_ranks(self, count: &'a Cell<u64>) -> Self {
-        Self { among_ranks: Some(count), timing: EventTiming::Soon, ..self }
+    /// Its work waits for something outside the device, such as host code or other ranks. It takes two
+    /// counts: the first has an event that passes when the work starts.
+    #[inline]
+    pub(crate) fn may_block(self) -> Self {
+        Self { may_block: true, ..self }
     }
 }

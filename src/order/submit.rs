@@ -1,252 +1,172 @@
-//! The one function that every operation goes through. See Note [Stream ordering].
+//! The protocol that orders one operation on one stream. See Notes [Stream ordering] and [Lock order].
+//!
+//! The driver's own code fills the instruction cache, which makes every instruction count on the way
+//! of an operation that needs no wait. All else is kept out of line.
 
-use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use arrayvec::ArrayVec;
-use parking_lot::{MappedMutexGuard, MutexGuard};
 use smallvec::SmallVec;
 
-use super::history::{Access, History, Uses};
+use super::history::Locked;
 use super::operation::{EventTiming, Operation};
-use super::wait::Wait;
+use super::resource::{Access, Resource};
+use super::wait::Waits;
 use crate::backend::RawStream;
-use crate::context::point::Point;
-use crate::context::timeline::{Issue, Timeline};
+use crate::context::{Issue, Timeline};
 use crate::error::{Error, Result};
 use crate::process::entry::Inside;
-use crate::trace::NvtxRange;
-use crate::trace::track::OPERATIONS_AN_EVENT;
+use crate::trace::{Scope, TracedOperation};
 
-/// The most operands of an operation that can take the short way.
-const MAX_REPEATED: usize = 16;
+/// A traced stream gets an event this often, so that it is seen to advance if nothing waits for it.
+const TRACED_OPERATIONS_AN_EVENT: u64 = 16;
 
-pub(crate) type Locked<'a> = SmallVec<[(&'a History, bool, MutexGuard<'a, Uses>); 6]>;
+/// Each resource once, whether it is written, and its locked history.
+type Operands<'a> = SmallVec<[(&'a Resource, bool, Locked<'a>); 8]>;
 
-impl Timeline {
-    /// Queues `work` behind everything that conflicts with `accesses`, and gives the operation's
-    /// count. Work that fails or panics still counts, as it may have queued something.
-    #[inline(always)]
-    pub(crate) fn submit<R>(
-        self: &Arc<Self>,
-        operation: Operation<'_>,
-        accesses: &mut [Access<'_>],
-        work: impl FnOnce(&dyn RawStream) -> Result<R>,
-    ) -> Result<(u64, R)> {
-        let mut counts = ArrayVec::new();
-        if let Some(issue) = self.repeat(&operation, accesses, &mut counts) {
-            let _inside = Inside::begin();
-            return Ok((issue.issued, work(issue.open_stream())?));
-        }
-        drop(counts);
-        self.submit_in_full(operation, accesses, work)
+/// Queues `work` behind everything that conflicts with `accesses`, and gives the operation's count.
+/// Work that fails or panics still counts, as it may have queued something.
+#[inline(always)]
+pub(super) fn order<R>(
+    timeline: &Arc<Timeline>,
+    operation: &Operation<'_>,
+    accesses: &[Access<'_>],
+    work: impl FnOnce(&dyn RawStream) -> Result<R>,
+) -> Result<(u64, R)> {
+    let _inside = Inside::begin();
+    let mut issue = timeline.issue()?;
+    let scope = prepare(timeline, &mut issue, operation, accesses)?;
+    let result = work(&**issue.raw())?;
+    drop(scope);
+    // The work is queued either way. Without this event, one is recorded when it is needed.
+    if operation.timing == EventTiming::Now
+        && let Err(error) = issue.record_behind()
+    {
+        log::warn!("{timeline}: no event after {}: {error}", operation.name);
     }
-
-    #[inline(never)]
-    fn submit_in_full<R>(
-        self: &Arc<Self>,
-        operation: Operation<'_>,
-        accesses: &mut [Access<'_>],
-        work: impl FnOnce(&dyn RawStream) -> Result<R>,
-    ) -> Result<(u64, R)> {
-        self.check_operands(accesses)?;
-        if let Some(after) = operation.after {
-            self.context.check_owner(&after.timeline.context, true)?;
-            if self.capture().map(Arc::as_ptr) != after.timeline.capture().map(Arc::as_ptr) {
-                return Err(Error::capture("a wait cannot lead into or out of a capture"));
-            }
-        }
-        match self.capture() {
-            None if self.context.settings.sync => {
-                let done = self.order(operation, accesses, work)?;
-                self.finish(done.0, operation.name).map(|()| done)
-            }
-            None => self.order(operation, accesses, work),
-            Some(capture) => {
-                capture.collect(accesses, |shadows| self.order(operation, shadows, work))
-            }
-        }
-    }
-
-    /// Waits for an operation. A failure loses the device, as callers take it that nothing was queued.
-    #[cold]
-    fn finish(self: &Arc<Self>, count: u64, name: &dyn fmt::Display) -> Result<()> {
-        let end = self.point(count);
-        end.wait().map_err(|error| {
-            log::error!("{end} has failed: {name}");
-            let lost = self.context.health.lose(format!("could not wait for {name}: {error}"));
-            end.drain();
-            lost
-        })
-    }
-
-    /// The short way for most operations: if each operand was last used like this by this stream, only
-    /// counts change. No history's lock is waited for, so their order does not matter. The driver's own
-    /// code fills the instruction cache, which makes every instruction here count.
-    #[inline(always)]
-    fn repeat<'a>(
-        &'a self,
-        operation: &Operation<'_>,
-        accesses: &[Access<'a>],
-        counts: &mut ArrayVec<MappedMutexGuard<'a, u64>, MAX_REPEATED>,
-    ) -> Option<MutexGuard<'a, Issue>> {
-        let is_plain = operation.after.is_none()
-            && !operation.is_replay
-            && operation.timing != EventTiming::Now;
-        let is_observed = log::max_level() == log::LevelFilter::Trace || self.context.is_observed();
-        if !is_plain
-            || is_observed
-            || self.capture().is_some()
-            || self.context.health.check().is_err()
-        {
-            return None;
-        }
-        for Access { history, write, .. } in accesses {
-            if !Arc::ptr_eq(&history.context, &self.context) {
-                return None;
-            }
-            counts.try_push(history.try_repeat(self, *write)?).ok()?;
-        }
-        let mut issue = self.issue.lock();
-        issue.raw.as_ref()?;
-        self.record_if_due(&mut issue, operation.among_ranks.is_some()).ok()?;
-        issue.issued += 1;
-        operation.among_ranks.inspect(|count| count.set(issue.issued));
-        issue.owes_event = operation.timing == EventTiming::Soon;
-        counts.iter_mut().for_each(|count| **count = issue.issued);
-        Some(issue)
-    }
-
-    /// Checks that the device takes work and that the operands are its own.
-    #[inline]
-    pub(crate) fn check_operands(&self, accesses: &[Access<'_>]) -> Result<()> {
-        self.context.health.check()?;
-        accesses
-            .iter()
-            .try_for_each(|access| self.context.check_owner(&access.history.context, access.shared))
-    }
-
-    /// An operation without work: the stream only waits for what conflicts.
-    pub(crate) fn sequence(
-        self: &Arc<Self>,
-        operation: Operation<'_>,
-        accesses: &mut [Access<'_>],
-    ) -> Result<Point> {
-        self.submit(operation, accesses, |_| Ok(())).map(|(count, ())| self.point(count))
-    }
-
-    /// Like [`submit`](Self::submit), for the last write of memory that has no owner any more. It
-    /// works on a released or lost device too.
-    pub(crate) fn submit_free(
-        self: &Arc<Self>,
-        history: &History,
-        work: impl FnOnce(&dyn RawStream) -> Result<()>,
-    ) -> Result<()> {
-        let mut locked = Locked::new();
-        locked.push((history, true, history.lock()));
-        let (count, ()) = self.issue(Operation::named(&"free"), &mut locked, work)?;
-        self.last_free.fetch_max(count, Relaxed);
-        Ok(())
-    }
-
-    pub(crate) fn order<R>(
-        self: &Arc<Self>,
-        operation: Operation<'_>,
-        accesses: &mut [Access<'_>],
-        work: impl FnOnce(&dyn RawStream) -> Result<R>,
-    ) -> Result<(u64, R)> {
-        let mut locked = Locked::new();
-        lock(accesses, &mut locked);
-        if operation.is_replay {
-            wait_for_copies(accesses, &mut locked)?;
-        }
-        self.issue(operation, &mut locked, work)
-    }
-
-    #[inline]
-    fn issue<R>(
-        self: &Arc<Self>,
-        operation: Operation<'_>,
-        locked: &mut Locked<'_>,
-        work: impl FnOnce(&dyn RawStream) -> Result<R>,
-    ) -> Result<(u64, R)> {
-        let _inside = Inside::begin();
-        let mut waits = self.find_waits(&operation, locked)?;
-        let mut issue = self.prepare(&operation, locked, &mut waits)?;
-        let issue = &mut *issue;
-        let raw = issue.raw.as_deref().expect("a closed stream counts no operation");
-        let observers = self.context.is_observed().then(|| {
-            let name = format!("{:#}", operation.name);
-            let span = self.open_span((raw, issue.issued), &name, locked, &waits);
-            issue.owes_event |=
-                span.is_some() && issue.issued - issue.recorded >= OPERATIONS_AN_EVENT;
-            (span, NvtxRange::begin(&name))
-        });
-        let result = work(raw)?;
-        drop(observers);
-        // The work is queued either way. Without this event, one is recorded when it is needed.
-        if operation.timing == EventTiming::Now
-            && let Err(error) = self.record(issue)
-        {
-            log::warn!("{self}: no event after {}: {error}", operation.name);
-        }
-        Ok((issue.issued, result))
-    }
-
-    /// Inserts the waits, counts the operation and enters it in the histories.
-    fn prepare(
-        self: &Arc<Self>,
-        operation: &Operation<'_>,
-        locked: &mut Locked<'_>,
-        waits: &mut Vec<Wait<'_>>,
-    ) -> Result<MutexGuard<'_, Issue>> {
-        let mut issue = self.issue.lock();
-        if issue.raw.is_none() {
-            return Err(self.closed_error());
-        }
-        self.insert_waits(&mut issue, waits, operation.among_ranks.is_some())?;
-        issue.issued += 1;
-        operation.among_ranks.inspect(|count| count.set(issue.issued));
-        log::trace!("{self}: operation {}: {}", issue.issued, operation.name);
-        issue.owes_event = operation.timing != EventTiming::Late;
-        for (history, write, uses) in locked.iter_mut() {
-            history.note_stream(self);
-            issue.owes_event |= uses.enter(self, issue.issued, *write);
-        }
-        Ok(issue)
-    }
+    Ok((issue.count, result))
 }
 
-/// Locks each history once; where one is named twice, a write wins. See Note [Lock order].
-fn lock<'a>(accesses: &mut [Access<'a>], locked: &mut Locked<'a>) {
-    accesses.sort_unstable_by_key(|access| std::ptr::from_ref(access.history));
-    for access in accesses {
-        match locked.last_mut() {
-            Some((last, write, _)) if std::ptr::eq(*last, access.history) => *write |= access.write,
-            _ => locked.push((access.history, access.write, access.history.lock())),
-        }
+/// Counts the operation, enters it in the histories, and queues all that goes before its work.
+#[inline(never)]
+fn prepare<'a>(
+    timeline: &'a Arc<Timeline>,
+    issue: &mut Issue<'_>,
+    operation: &Operation<'_>,
+    accesses: &[Access<'_>],
+) -> Result<Option<Box<Scope<'a>>>> {
+    if issue.is_event_wanted() && !operation.may_block {
+        issue.record_earlier()?;
     }
+    let (mut operands, mut waits) = (Operands::new(), Waits::default());
+    if !try_lock(accesses, &mut operands) {
+        lock(accesses, &mut operands);
+    }
+    if operation.is_unborrowed {
+        wait_for_copies(accesses, &mut operands)?;
+    }
+    if let Some(point) = operation.after.filter(|point| !point.is_on(timeline)) {
+        waits.add(point, "an explicit wait", None);
+    }
+    for (resource, write, history) in &mut operands {
+        history
+            .conflicts(timeline, *write, |point, reason| waits.add(point, reason, Some(resource)));
+    }
+    if !waits.is_empty() {
+        waits.check()?;
+    }
+    issue.count += 1 + u64::from(operation.may_block);
+    let mut wants_event = operation.timing != EventTiming::Late;
+    for (_, write, history) in &mut operands {
+        wants_event |= history.enter(timeline, issue.count, *write);
+    }
+    drop(operands);
+
+    if !waits.is_empty() {
+        waits.insert(timeline, issue)?;
+    }
+    if operation.may_block {
+        issue.record_start()?;
+    }
+    if wants_event {
+        issue.want_event();
+    }
+    let is_shown = timeline.context.tracer.is_on() || log::max_level() == log::LevelFilter::Trace;
+    Ok(if is_shown { show(timeline, issue, operation, accesses, &waits) } else { None })
 }
 
-/// Keeps a replay out of the middle of a copy, and away from memory that the host is using.
-fn wait_for_copies<'a>(accesses: &mut [Access<'a>], locked: &mut Locked<'a>) -> Result<()> {
-    let mut turn: Option<(&History, MutexGuard<'_, ()>)> = None;
-    loop {
-        let is_ours = |history| turn.as_ref().is_some_and(|turn| std::ptr::eq(turn.0, history));
-        let mut histories = locked.iter().map(|&(history, ..)| history);
-        let Some(busy) = histories.find(|&history| history.turn.is_locked() && !is_ours(history))
-        else {
-            break;
-        };
-        locked.clear();
-        drop(turn.take());
-        turn = Some((busy, busy.turn.lock()));
-        lock(accesses, locked);
+/// Locks the histories in any order, unless one is taken or named twice.
+#[inline(always)]
+fn try_lock<'a>(accesses: &[Access<'a>], operands: &mut Operands<'a>) -> bool {
+    for &Access { resource, mode, .. } in accesses {
+        let Some(history) = resource.history.try_lock() else { return false };
+        operands.push((resource, mode.writes(), history));
     }
-    if locked.iter().any(|(history, ..)| history.has_host_access()) {
+    true
+}
+
+/// Waits for the histories' locks, in the order of their addresses.
+#[cold]
+fn lock<'a>(accesses: &[Access<'a>], operands: &mut Operands<'a>) {
+    operands.clear();
+    let locked =
+        distinct(accesses).map(|(resource, write)| (resource, write, resource.history.lock()));
+    operands.extend(locked);
+}
+
+/// Each resource once, by address, and whether it is written.
+fn distinct<'a>(accesses: &[Access<'a>]) -> impl Iterator<Item = (&'a Resource, bool)> + use<'a> {
+    let mut resources: SmallVec<[_; 8]> =
+        accesses.iter().map(|access| (access.resource, access.mode.writes())).collect();
+    resources.sort_unstable_by_key(|&(resource, write)| (std::ptr::from_ref(resource), !write));
+    resources.dedup_by_key(|(resource, _)| std::ptr::from_ref(*resource));
+    resources.into_iter()
+}
+
+/// Keeps an operation out of the middle of a copy, and away from memory that the host is using.
+#[cold]
+fn wait_for_copies<'a>(accesses: &[Access<'a>], operands: &mut Operands<'a>) -> Result<()> {
+    let mut held = None;
+    while let Some(&(busy, write, _)) = operands.iter().find(|&&(resource, write, _)| {
+        let is_ours = matches!(held, Some((ours, _)) if std::ptr::eq(ours, resource));
+        resource.is_locked_against(write) && !is_ours
+    }) {
+        operands.clear();
+        drop(held.take());
+        held = Some((std::ptr::from_ref(busy), busy.lock_for_copy(write)));
+        lock(accesses, operands);
+    }
+    if operands.iter().any(|(resource, ..)| resource.is_guarded_for_host()) {
         let reason = "the host holds a guard on a pinned buffer of this graph: drop it first";
         return Err(Error::in_use(reason));
     }
     Ok(())
+}
+
+/// Shows the operation to the log and to the tracer.
+#[cold]
+fn show<'a>(
+    timeline: &'a Timeline,
+    issue: &Issue<'_>,
+    operation: &Operation<'_>,
+    accesses: &[Access<'_>],
+    waits: &Waits<'_>,
+) -> Option<Box<Scope<'a>>> {
+    log::trace!("{timeline}: operation {}: {}", issue.count, operation.name);
+    let context = &timeline.context;
+    if !context.tracer.is_on() {
+        return None;
+    }
+    let track = (!timeline.is_capturing()).then_some(&timeline.track);
+    if context.tracer.is_recording() && issue.unrecorded() + 1 >= TRACED_OPERATIONS_AN_EVENT {
+        issue.want_event();
+    }
+    let tagged = |(resource, write): (&'_ Resource, _)| Some((resource.tag.clone()?, write));
+    let traced = TracedOperation {
+        name: format!("{:#}", operation.name),
+        stream: issue.raw().clone(),
+        count: issue.count,
+        buffers: distinct(accesses).filter_map(tagged).collect(),
+        waits: waits.traced(),
+    };
+    Some(Box::new(context.tracer.begin(&*context.driver, track, traced)))
 }

@@ -2,35 +2,64 @@
 //!
 //! # Note [Re-entry]
 //!
-//! Users' code runs in places where the library must not be entered: `run` holds our locks, and a
-//! callback is on a thread that may not call the driver. Such code runs under [`Inside`]. There a
-//! call is refused, and a drop is put on a list that the next call, on any thread, works off.
+//! Users' code runs in places where the library must not be entered: `run` holds a stream's lock, and
+//! a callback is on a thread that may not call the driver. Such code runs under [`Inside`]. There a
+//! call is refused, and a drop is [deferred](super::deferred).
 #![allow(unsafe_code)]
 
-use std::any::Any;
 use std::cell::Cell;
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
-use std::panic::{self, AssertUnwindSafe, Location};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::panic::Location;
 
-use parking_lot::Mutex;
-
+use super::deferred::{self, Blocking};
 use super::life;
 use crate::error::{ErrorKind, Result};
 
-thread_local! {
-    static INSIDE: Cell<bool> = const { Cell::new(false) };
+/// A public function's name, and where it was called.
+pub(crate) type Call = (&'static str, &'static Location<'static>);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Outside,
+    /// Outside, and each call is noted for [`noted_call`].
+    Noting,
+    Inside,
 }
 
-static DEFERRED: Mutex<Vec<Box<dyn Send>>> = Mutex::new(Vec::new());
-static ANY_DEFERRED: AtomicBool = AtomicBool::new(false);
+thread_local! {
+    static MODE: Cell<Mode> = const { Cell::new(Mode::Outside) };
+    static LAST_CALL: Cell<Option<Call>> = const { Cell::new(None) };
+}
 
 /// Runs the body of the public function `call`, if the library may be entered here.
 #[inline]
 #[track_caller]
 pub(crate) fn api<R>(call: &'static str, body: impl FnOnce() -> Result<R>) -> Result<R> {
-    named(call, || enter(body))
+    query((call, Location::caller()), || {
+        deferred::run();
+        let result = body();
+        deferred::run();
+        result
+    })
+}
+
+/// Like [`api`], for a call that must never block. It leaves deferred drops to others.
+#[inline(always)]
+pub(crate) fn query<R>(call: Call, body: impl FnOnce() -> Result<R>) -> Result<R> {
+    #[cold]
+    fn note(call: Call) -> Result<()> {
+        LAST_CALL.set(Some(call));
+        if MODE.get() == Mode::Inside { Err(ErrorKind::Reentered.into()) } else { Ok(()) }
+    }
+    let enter = || {
+        life::check()?;
+        if MODE.get() != Mode::Outside {
+            note(call)?;
+        }
+        body()
+    };
+    enter().map_err(|error| error.at(call.0, call.1))
 }
 
 /// Puts `call` and the caller's place on the error of a body that touches no lock or device.
@@ -41,75 +70,51 @@ pub(crate) fn named<R>(call: &'static str, body: impl FnOnce() -> Result<R>) -> 
     body().map_err(|error| error.at(call, place))
 }
 
-#[inline(always)]
-pub(crate) fn enter<R>(body: impl FnOnce() -> Result<R>) -> Result<R> {
-    life::check()?;
-    if INSIDE.get() {
-        return Err(ErrorKind::Reentered.into());
-    }
-    drop_deferred();
-    let result = body();
-    drop_deferred();
-    result
-}
-
-/// Call with no lock held.
-#[inline]
-pub(crate) fn drop_deferred() {
-    #[cold]
-    fn drain() {
-        while ANY_DEFERRED.swap(false, Relaxed) {
-            let values = mem::take(&mut *DEFERRED.lock());
-            drop(values);
-        }
-    }
-    if ANY_DEFERRED.load(Relaxed) {
-        drain();
-    }
-}
-
 /// Drops `value` now where that is allowed, later where not, and never after `fork` or `exit`.
 #[inline]
-pub(crate) fn dispose<T: Send + 'static>(value: T) {
-    #[cold]
-    fn defer(value: impl Send + 'static) {
-        let mut deferred = DEFERRED.lock();
-        deferred.push(Box::new(value));
-        ANY_DEFERRED.store(true, Relaxed);
-    }
+pub(crate) fn dispose<T: Send + 'static>(value: T, blocking: impl FnOnce(&T) -> Blocking) {
     if !life::is_running() {
         mem::forget(value);
-    } else if INSIDE.get() {
-        defer(value);
+    } else if MODE.get() == Mode::Inside {
+        deferred::push(blocking(&value), Box::new(value));
+    }
+}
+
+/// Sets this thread's mode until it is dropped.
+struct ModeGuard(Mode);
+
+impl Drop for ModeGuard {
+    #[inline]
+    fn drop(&mut self) {
+        MODE.set(self.0);
     }
 }
 
 /// Marks this thread as running users' code. See Note [Re-entry].
-pub(crate) struct Inside {
-    before: bool,
-}
+pub(crate) struct Inside(#[allow(dead_code)] ModeGuard);
 
 impl Inside {
+    #[inline]
     pub(crate) fn begin() -> Self {
-        Self { before: INSIDE.replace(true) }
+        Self(ModeGuard(MODE.replace(Mode::Inside)))
     }
 }
 
-impl Drop for Inside {
-    fn drop(&mut self) {
-        INSIDE.set(self.before);
-    }
+/// Runs `body`, during which [`noted_call`] tells which public function this thread is in.
+pub(crate) fn noting_calls<R>(body: impl FnOnce() -> R) -> R {
+    let _guard = ModeGuard(MODE.replace(Mode::Noting));
+    body()
+}
+
+#[inline]
+pub(crate) fn noted_call() -> Option<Call> {
+    if MODE.get() == Mode::Noting { LAST_CALL.get() } else { None }
 }
 
 /// Runs users' code under [`Inside`], and turns a panic into its message.
 pub(crate) fn contain<R>(body: impl FnOnce() -> R) -> Result<R, String> {
     let _inside = Inside::begin();
-    panic::catch_unwind(AssertUnwindSafe(body)).map_err(|payload| message(&*payload).to_owned())
-}
-
-fn message(payload: &(dyn Any + Send)) -> &str {
-    let owned = payload.downcast_ref::<String>().map(String::as_str);
-    owned.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
+    super::catch(body)
 }
 
 /// A user's closure that a backend may drop on any thread and under any lock.
@@ -164,6 +169,6 @@ impl<T: Send + 'static> DerefMut for Disposed<T> {
 impl<T: Send + 'static> Drop for Disposed<T> {
     fn drop(&mut self) {
         // SAFETY: the value is taken once, here, and not used again.
-        dispose(unsafe { ManuallyDrop::take(&mut self.0) });
+        dispose(unsafe { ManuallyDrop::take(&mut self.0) }, |_| Blocking::Maybe);
     }
 }

@@ -1,11 +1,13 @@
 //! What the library shares with the process around it: its life cycle, the way in, its threads.
 
+pub(crate) mod deferred;
 pub(crate) mod entry;
 mod heap;
 pub(crate) mod life;
 
-use std::thread;
+use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
+use std::{mem, thread};
 
 pub(crate) use heap::HeapBytes;
 
@@ -16,6 +18,18 @@ pub(crate) fn spawn(role: &str, body: impl FnOnce() + Send + 'static) -> Result<
     let started = thread::Builder::new().name(format!("gpu-{role}")).spawn(body);
     let failure = |cause| Error::exhausted(format!("no {role} thread: {cause}")).caused_by(cause);
     started.map(drop).map_err(failure)
+}
+
+/// Runs users' code, and turns a panic into its message.
+pub(crate) fn catch<R>(body: impl FnOnce() -> R) -> Result<R, String> {
+    panic::catch_unwind(AssertUnwindSafe(body)).map_err(|payload| {
+        let owned = payload.downcast_ref::<String>().map(String::as_str);
+        let message = owned.or(payload.downcast_ref::<&str>().copied());
+        let message = message.unwrap_or("no message").to_owned();
+        // The payload is the user's too. What its drop panics with is leaked, or this might not end.
+        _ = panic::catch_unwind(AssertUnwindSafe(|| drop(payload))).map_err(mem::forget);
+        message
+    })
 }
 
 /// Pauses between polls: briefly at first, then long enough to leave the core to others.

@@ -13,7 +13,7 @@ use crate::backend::{Arguments, Driver, Grid, HostCall, Library, RawStream};
 use crate::error::Result;
 use crate::handles::Lease;
 use crate::memory::{DeviceSlice, OwnedBlock, Region, byte_len};
-use crate::order::{Access, Operation};
+use crate::order::{Access, Mode, Operation};
 use crate::process::entry::{api, named};
 
 /// What a user's operation names: its arguments in order, and the accesses among them.
@@ -27,7 +27,7 @@ impl<'a> Operands<'a> {
     #[inline]
     pub(crate) fn push(&mut self, region: Region<'a>, write: bool) {
         self.arguments.push_buffer(region.raw_access(write));
-        self.accesses.push(region.access(write));
+        self.accesses.push(region.access(if write { Mode::ReadWrite } else { Mode::Read }));
     }
 }
 
@@ -109,19 +109,22 @@ impl<'a> Enqueue<'a> {
         let place = Location::caller();
         let Self { stream, named, libraries } = self;
         api("run", || {
-            let (timeline, source) = (stream.timeline(), stream.source());
-            timeline.check_operands(&[])?;
-            // These may recover from a lack of memory, which they cannot under the operation's locks.
+            let (timeline, target) = (stream.timeline(), stream.target());
+            target.check(&[])?;
+            // These may recover from a lack of memory, which they cannot under the stream's lock.
             let scratch = |named: &Named<'_>| match named {
                 Named::Scratch(bytes) => {
-                    source.0.alloc_for(timeline, byte_len::<u8>(*bytes)?, place).map(Some)
+                    stream.alloc_block(byte_len::<u8>(*bytes)?, place).map(Some)
                 }
                 Named::Buffer(..) => Ok(None),
             };
             let scratch: SmallVec<[Option<OwnedBlock>; 6]> =
                 named.iter().map(scratch).collect::<Result<_>>()?;
-            let lease =
-                |&library| Lease::with_workspace(&*stream.core().handles, library, source, place);
+            let lease = |&library| {
+                Lease::with_workspace(&*stream.core().handles, library, |bytes| {
+                    stream.alloc_block(bytes, place)
+                })
+            };
             let mut leases: SmallVec<[_; 2]> =
                 libraries.iter().map(lease).collect::<Result<_>>()?;
 
@@ -137,13 +140,13 @@ impl<'a> Enqueue<'a> {
             let parts: SmallVec<[_; 2]> =
                 leases.iter_mut().map(|lease| (lease.library(), lease.parts())).collect();
             operands.accesses.extend(
-                parts
-                    .iter()
-                    .filter_map(|(_, (_, workspace))| Some(workspace.as_ref()?.access(true))),
+                parts.iter().filter_map(|(_, (_, workspace))| {
+                    Some(workspace.as_ref()?.access(Mode::Write))
+                }),
             );
 
-            let Operands { arguments, accesses } = &mut operands;
-            let done = timeline.submit(Operation::named(&"enqueue"), accesses, |raw| {
+            let Operands { arguments, accesses } = &operands;
+            let done = target.submit(Operation::named(&"enqueue"), accesses, |raw| {
                 let _entered = timeline.context.driver.enter()?;
                 let mut handles = [None; Library::ALL.len()];
                 for (library, (handle, workspace)) in parts {

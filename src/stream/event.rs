@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use super::Stream;
 use crate::backend::RawEvent;
+use crate::context::{Point, Watch};
 use crate::error::{Error, Result};
-use crate::order::{EventTiming, Operation, Point, Watch};
-use crate::process::entry::{self, Disposed, api};
+use crate::order::{EventTiming, Operation};
+use crate::process::entry::{Disposed, api, query};
 
 /// The moment at which a stream has finished the work that was queued before the event was recorded.
 /// It can be awaited on any executor. Buffers need no events: they are ordered by themselves.
@@ -51,10 +52,10 @@ impl Stream {
         api("record_timed", || {
             let timeline = self.timeline();
             timeline.refuse_capture("it cannot hold a timed event")?;
-            timeline.check_operands(&[])?;
+            self.target().check(&[])?;
             let timer: Arc<dyn RawEvent> = timeline.context.driver.create_event(true)?.into();
             let operation = Operation::named(&"timed event").recorded(EventTiming::Now);
-            let (count, ()) = timeline.submit(operation, &mut [], |raw| raw.record(&*timer))?;
+            let (count, ()) = self.target().submit(operation, &[], |raw| raw.record(&*timer))?;
             Ok(Event(Disposed::new(Recorded { point: timeline.point(count), timer: Some(timer) })))
         })
     }
@@ -77,7 +78,7 @@ impl Event {
     /// Whether the event has passed. This does not block.
     #[track_caller]
     pub fn is_done(&self) -> Result<bool> {
-        api("is_done", || self.0.point.is_done())
+        query(("is_done", Location::caller()), || self.0.point.is_done())
     }
 
     /// Waits for both events, and gives the device's time from `start` to this one, or zero if `start`
@@ -120,10 +121,10 @@ impl Future for Completion {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        match entry::enter(|| self.watch.as_mut().map_err(|error| error.clone())?.poll(context)) {
-            Ok(poll) => poll.map(Ok),
-            Err(error) => Poll::Ready(Err(error.at("await", self.place))),
-        }
+        let call = ("await", self.place);
+        let polled =
+            query(call, || self.watch.as_mut().map_err(|error| error.clone())?.poll(context));
+        polled.map_or_else(|error| Poll::Ready(Err(error)), |poll| poll.map(Ok))
     }
 }
 
@@ -160,6 +161,6 @@ impl IntoFuture for &Stream {
 
     #[track_caller]
     fn into_future(self) -> Completion {
-        Completion::new(entry::enter(|| self.now(&"await")))
+        Completion::new(api("await", || self.now(&"await")))
     }
 }

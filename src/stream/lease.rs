@@ -10,7 +10,7 @@ use super::Stream;
 use crate::backend::Library;
 use crate::error::Result;
 use crate::handles::{Handles, Lease};
-use crate::order::Operation;
+use crate::order::{Mode, Operation, Target};
 use crate::process::entry::{Disposed, api};
 
 /// A pooled handle that is the holder's alone, bound to a stream and in its default modes whatever
@@ -33,12 +33,11 @@ impl Held {
     /// Binds the handle, as an operation that writes its workspace.
     fn bind(&mut self) -> Result<*mut c_void> {
         let (handle, workspace) = self.lease.parts();
-        let mut accesses = workspace.map(|workspace| workspace.access(true));
-        let done = self.stream.timeline().submit(
-            Operation::named(&"lease"),
-            accesses.as_mut_slice(),
-            |raw| handle.lend(raw, workspace.map(|workspace| workspace.raw_access(true))),
-        );
+        let accesses = workspace.map(|workspace| workspace.access(Mode::Write));
+        let done =
+            self.stream.target().submit(Operation::named(&"lease"), accesses.as_slice(), |raw| {
+                handle.lend(raw, workspace.map(|workspace| workspace.raw_access(true)))
+            });
         done.map(|(_, raw)| raw)
     }
 }
@@ -46,12 +45,10 @@ impl Held {
 impl Drop for Held {
     /// One more operation stands for all that was issued, so that the workspace's next user waits.
     fn drop(&mut self) {
-        let mut accesses = self.lease.parts().1.map(|workspace| workspace.access(true));
+        let accesses = self.lease.parts().1.map(|workspace| workspace.access(Mode::Write));
         // This fails only on a device that takes no more work.
-        _ = self
-            .stream
-            .timeline()
-            .sequence(Operation::named(&"end of lease"), accesses.as_mut_slice());
+        _ = Target::internal(self.stream.timeline())
+            .wait_for_conflicts(Operation::named(&"end of lease"), accesses.as_slice());
     }
 }
 
@@ -69,9 +66,10 @@ impl Stream {
         place: &'static Location<'static>,
     ) -> Result<HandleLease> {
         self.timeline().refuse_capture("it cannot hold untracked work: use enqueue")?;
-        self.timeline().check_operands(&[])?;
-        let lease =
-            Lease::with_workspace(self.core().handles.clone(), library, self.source(), place)?;
+        self.target().check(&[])?;
+        let lease = Lease::with_workspace(self.core().handles.clone(), library, |bytes| {
+            self.alloc_block(bytes, place)
+        })?;
         let mut held = Held { lease, stream: self.clone() };
         let raw = held.bind()?;
         Ok(HandleLease {

@@ -7,6 +7,7 @@ use bytemuck::Pod;
 use super::Stream;
 use crate::error::Result;
 use crate::memory::{DeviceBuffer, DeviceSlice, Matrix, MatrixMut, byte_len};
+use crate::order::{Mode, Target};
 use crate::process::entry::api;
 use crate::transfer::{self, Download, check_lengths};
 
@@ -25,7 +26,7 @@ impl Stream {
         let place = Location::caller();
         api("alloc_zeroed", || {
             let buffer = self.buffer::<T>(len, place)?;
-            transfer::fill(self.timeline(), buffer.region(), &[0])?;
+            transfer::fill(self.target(), buffer.region(), &[0])?;
             Ok(buffer)
         })
     }
@@ -64,7 +65,7 @@ impl Stream {
     pub fn copy<T: Pod>(&self, dst: &mut DeviceSlice<T>, src: &DeviceSlice<T>) -> Result<()> {
         api("copy", || {
             check_lengths(dst.len(), src.len())?;
-            transfer::copy(self.timeline(), dst.region(), src.region())
+            transfer::copy(self.target(), dst.region(), src.region())
         })
     }
 
@@ -73,8 +74,8 @@ impl Stream {
     #[track_caller]
     pub fn copy_matrix<T: Pod>(&self, dst: MatrixMut<'_, T>, src: Matrix<'_, T>) -> Result<()> {
         api("copy_matrix", || {
-            transfer::copy_rows(
-                self.timeline(),
+            transfer::copy_matrix(
+                self.target(),
                 (dst.region, dst.layout),
                 (src.region, src.layout),
                 size_of::<T>(),
@@ -85,7 +86,7 @@ impl Stream {
     /// Queues setting every element of `dst` to `value`.
     #[track_caller]
     pub fn fill<T: Pod>(&self, dst: &mut DeviceSlice<T>, value: T) -> Result<()> {
-        api("fill", || transfer::fill(self.timeline(), dst.region(), bytemuck::bytes_of(&value)))
+        api("fill", || transfer::fill(self.target(), dst.region(), bytemuck::bytes_of(&value)))
     }
 
     #[inline]
@@ -94,8 +95,7 @@ impl Stream {
         len: usize,
         place: &'static Location<'static>,
     ) -> Result<DeviceBuffer<T>> {
-        let (cache, timeline) = self.source();
-        Ok(DeviceBuffer::new(cache.alloc_for(timeline, byte_len::<T>(len)?, place)?, len))
+        Ok(DeviceBuffer::new(self.alloc_block(byte_len::<T>(len)?, place)?, len))
     }
 
     pub(crate) fn send<T: Pod>(
@@ -105,15 +105,15 @@ impl Stream {
         place: &'static Location<'static>,
     ) -> Result<()> {
         check_lengths(dst.len(), values.len())?;
-        let ((cache, timeline), bytes) = (self.source(), bytemuck::cast_slice(values));
-        if timeline.capture().is_none() {
-            return transfer::upload(self.timeline(), dst.region(), bytes);
+        let (cache, bytes) = (&self.0.cache, bytemuck::cast_slice(values));
+        if !self.timeline().is_capturing() {
+            return transfer::upload(self.target(), dst.region(), bytes);
         }
         // The graph cannot borrow the values, so it owns a copy on the device.
-        timeline.check_operands(&[dst.region().access(true)])?;
+        self.target().check(&[dst.region().access(Mode::Write)])?;
         let constant = cache.alloc(bytes.len(), place)?;
-        transfer::upload(&cache.timeline, constant.region(bytes.len()), bytes)?;
-        transfer::copy(self.timeline(), dst.region(), constant.region(bytes.len()))
+        transfer::upload(Target::internal(&cache.timeline), constant.region(bytes.len()), bytes)?;
+        transfer::copy(self.target(), dst.region(), constant.region(bytes.len()))
     }
 
     pub(crate) fn fetch<T: Pod>(
@@ -121,6 +121,6 @@ impl Stream {
         src: &DeviceSlice<T>,
         place: &'static Location<'static>,
     ) -> Result<Download<T>> {
-        Download::start(&self.core().memory, self.timeline(), src, place)
+        Download::start(&self.core().memory, self.target(), src, place)
     }
 }

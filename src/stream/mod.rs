@@ -1,5 +1,6 @@
 //! The streams, events and devices that users hold.
 
+mod create;
 mod enqueue;
 mod event;
 mod lease;
@@ -7,7 +8,8 @@ mod memory;
 
 use std::ffi::c_void;
 use std::fmt;
-use std::sync::Arc;
+use std::panic::Location;
+use std::sync::{Arc, Weak};
 
 pub(crate) use enqueue::Operands;
 pub use enqueue::{Enqueue, Raw};
@@ -15,15 +17,16 @@ pub use event::{Completion, Event};
 pub use lease::HandleLease;
 
 pub use crate::backend::Library;
-pub(crate) use crate::device::DeviceCore;
 pub use crate::device::{Device, Stats};
 pub use crate::handles::HandleCounts;
 pub use crate::transfer::{Download, Downloaded};
 
+use crate::context::{Point, Role, Timeline};
+use crate::device::DeviceCore;
 use crate::error::Result;
-use crate::memory::Cache;
-use crate::order::{EventTiming, Operation, Point, Role, Timeline};
-use crate::process::entry::{self, Contained, Disposed, api};
+use crate::memory::{Cache, OwnedBlock, Temporaries};
+use crate::order::{Capture, EventTiming, Operation, Target};
+use crate::process::entry::{self, Contained, Disposed, api, query};
 
 /// A queue of work on one device. Calls return once the work is queued.
 ///
@@ -48,45 +51,76 @@ pub struct Stream(Disposed<Arc<StreamCore>>);
 struct StreamCore {
     device: Arc<DeviceCore>,
     timeline: Arc<Timeline>,
-    /// For a capturing stream, the cache of `parent`.
+    /// For a capturing stream, the cache of the stream that the capture was started from.
     cache: Arc<Cache>,
-    /// The stream that a capture was started from.
-    parent: Option<Arc<StreamCore>>,
     priority: u32,
+    kind: Kind,
+}
+
+enum Kind {
+    /// It is closed when its last clone is dropped.
+    Created,
+    /// It is closed when the device is released.
+    Default,
+    /// It is closed when its capture ends.
+    Capturing(Arc<Capturing>),
+}
+
+/// What the branches of one capture share.
+struct Capturing {
+    capture: Arc<Capture>,
+    temporaries: Weak<Temporaries>,
+    /// Keeps open the stream that the capture was started from.
+    _outer: Arc<StreamCore>,
 }
 
 impl Drop for StreamCore {
     fn drop(&mut self) {
-        if self.parent.is_none() {
+        if let Kind::Created = self.kind {
+            self.device.context.streams.close(&self.timeline);
             self.cache.close();
-            self.device.memory.timelines.close(&self.timeline);
         }
     }
 }
 
 impl Stream {
+    fn of(core: StreamCore) -> Self {
+        Self(Disposed::new(Arc::new(core)))
+    }
+
     pub(crate) fn create(device: &Arc<DeviceCore>, priority: u32) -> Result<Self> {
-        Ok(Self::new(device, device.memory.timelines.create(priority, Role::User)?, priority))
+        Ok(Self::new(device, device.context.open_stream(priority, Role::User)?, priority))
     }
 
     pub(crate) fn new(device: &Arc<DeviceCore>, timeline: Arc<Timeline>, priority: u32) -> Self {
         let cache = Cache::new(device.memory.clone(), timeline.clone());
-        let core = StreamCore { device: device.clone(), timeline, cache, parent: None, priority };
-        Self(Disposed::new(Arc::new(core)))
-    }
-
-    /// A stream that records on `timeline`, and takes its memory from where this one does.
-    pub(crate) fn capturing(&self, timeline: Arc<Timeline>) -> Self {
-        let StreamCore { device, cache, priority, .. } = &**self.0;
-        let parent = Some(Arc::clone(&self.0));
-        let core = StreamCore {
+        Self::of(StreamCore {
             device: device.clone(),
             timeline,
-            cache: cache.clone(),
-            parent,
-            priority: *priority,
-        };
-        Self(Disposed::new(Arc::new(core)))
+            cache,
+            priority,
+            kind: Kind::Created,
+        })
+    }
+
+    pub(crate) fn default_of(device: &Arc<DeviceCore>) -> Result<Self> {
+        device.context.health.check()?;
+        let (cache, device) = (device.default_cache.clone(), device.clone());
+        let timeline = cache.timeline.clone();
+        Ok(Self::of(StreamCore { device, timeline, cache, priority: 0, kind: Kind::Default }))
+    }
+
+    /// The first stream of `capture`. It takes its memory from where this one does.
+    pub(crate) fn capturing(&self, capture: &Arc<Capture>, temporaries: &Arc<Temporaries>) -> Self {
+        let (temporaries, outer) = (Arc::downgrade(temporaries), Arc::clone(&self.0));
+        let shared = Capturing { capture: capture.clone(), temporaries, _outer: outer };
+        self.branch(capture.origin.clone(), Arc::new(shared))
+    }
+
+    fn branch(&self, timeline: Arc<Timeline>, shared: Arc<Capturing>) -> Self {
+        let (device, cache, priority) =
+            (self.core().clone(), self.0.cache.clone(), self.priority());
+        Self::of(StreamCore { device, timeline, cache, priority, kind: Kind::Capturing(shared) })
     }
 
     #[inline]
@@ -94,15 +128,36 @@ impl Stream {
         &self.0.timeline
     }
 
+    /// Where the user's work on this stream goes.
+    #[inline]
+    pub(crate) fn target(&self) -> Target<'_> {
+        let capture = match &self.0.kind {
+            Kind::Capturing(shared) => Some(&*shared.capture),
+            _ => None,
+        };
+        Target::user(&self.0.timeline, capture)
+    }
+
     #[inline]
     pub(crate) fn core(&self) -> &Arc<DeviceCore> {
         &self.0.device
     }
 
-    /// Where memory for work on this stream comes from.
+    /// Memory for work on this stream. In a capture, it is a temporary of the graph.
     #[inline]
-    pub(crate) fn source(&self) -> (&Arc<Cache>, &Timeline) {
-        (&self.0.cache, &self.0.timeline)
+    pub(crate) fn alloc_block(
+        &self,
+        bytes: usize,
+        place: &'static Location<'static>,
+    ) -> Result<OwnedBlock> {
+        match &self.0.kind {
+            // After the capture's end there is nothing to reuse, and the capture refuses a new block.
+            Kind::Capturing(shared) => {
+                let temporaries = shared.temporaries.upgrade().unwrap_or_default();
+                temporaries.alloc(&shared.capture, &self.0.cache, bytes, place)
+            }
+            _ => self.0.cache.alloc(bytes, place),
+        }
     }
 
     /// The stream's device.
@@ -130,7 +185,7 @@ impl Stream {
     /// streams: reach buffers through [`enqueue`](Self::enqueue).
     #[track_caller]
     pub fn as_raw(&self) -> Result<*mut c_void> {
-        api("as_raw", || Ok(self.timeline().raw()?.0.raw()))
+        api("as_raw", || Ok(self.timeline().raw()?.raw()))
     }
 
     /// Waits for all work queued so far. `(&stream).await` does the same without blocking.
@@ -142,7 +197,7 @@ impl Stream {
     /// Whether all work queued so far is done. This does not wait for the device.
     #[track_caller]
     pub fn is_idle(&self) -> Result<bool> {
-        api("is_idle", || self.timeline().is_idle())
+        query(("is_idle", Location::caller()), || self.timeline().is_idle())
     }
 
     /// A new stream of the same priority whose work starts after all that is queued here so far. In a
@@ -151,8 +206,8 @@ impl Stream {
     pub fn fork(&self) -> Result<Stream> {
         api("fork", || {
             let start = self.now(&"fork")?;
-            if let Some(capture) = self.timeline().capture() {
-                return Ok(self.capturing(capture.fork(&start)?));
+            if let Kind::Capturing(shared) = &self.0.kind {
+                return Ok(self.branch(shared.capture.fork(&start)?, shared.clone()));
             }
             let fork = Self::create(self.core(), self.priority())?;
             fork.wait_for(&start)?;
@@ -184,25 +239,18 @@ impl Stream {
         };
         api("callback", || {
             self.timeline().refuse_capture("it cannot hold a callback, which runs only once")?;
-            let operation = Operation::named(&"callback");
-            self.timeline()
-                .submit(operation, &mut [], |raw| raw.callback(Box::new(contained)))
-                .map(drop)
+            let operation = Operation::named(&"callback").may_block();
+            self.target().submit(operation, &[], |raw| raw.callback(Box::new(contained))).map(drop)
         })
     }
 
     /// A point with its own event, behind all work so far, also that queued through the raw stream.
     fn now(&self, name: &dyn fmt::Display) -> Result<Point> {
-        self.timeline().sequence(Operation::named(name).recorded(EventTiming::Now), &mut [])
+        self.target().wait_for_conflicts(Operation::named(name).recorded(EventTiming::Now), &[])
     }
 
     fn wait_for(&self, point: &Point) -> Result<()> {
-        let timeline = self.timeline();
-        timeline.sequence(Operation::named(&"wait").after(point), &mut [])?;
-        timeline
-            .capture()
-            .filter(|_| timeline.id != point.timeline.id)
-            .map_or(Ok(()), |capture| capture.joined(point))
+        self.target().wait_for_conflicts(Operation::named(&"wait").after(point), &[]).map(drop)
     }
 }
 

@@ -20,7 +20,7 @@ const END: &[u8] = b"\n]\n";
 const BUFFERED_BYTES: usize = 64 << 10;
 
 /// The microseconds since the process first asked, which all its traces count from.
-pub(crate) fn trace_time() -> f64 {
+pub(super) fn trace_time() -> f64 {
     static START: LazyLock<Instant> = LazyLock::new(Instant::now);
     START.elapsed().as_secs_f64() * 1e6
 }
@@ -90,7 +90,7 @@ impl TraceFile {
     }
 
     /// Adds an event, which is a JSON object.
-    pub(crate) fn push(&self, event: fmt::Arguments<'_>) {
+    pub(super) fn push(&self, event: fmt::Arguments<'_>) {
         let mut state = self.state.lock();
         let separator = if std::mem::replace(&mut state.has_events, true) { "," } else { "" };
         // Writing to a vector cannot fail.
@@ -119,7 +119,7 @@ impl TraceFile {
     }
 
     /// Ends the trace here, as something is missing from it.
-    pub(crate) fn fail(&self, cause: &Error) {
+    pub(super) fn fail(&self, cause: &Error) {
         _ = self.flush();
         self.note(&mut self.state.lock(), cause.clone());
     }

@@ -1,11 +1,11 @@
 //! Ranges for NVIDIA's profilers. Without the cargo feature `nvtx` there are none.
 
 /// A range on this thread, until it is dropped.
-pub(crate) struct NvtxRange(());
+pub(super) struct NvtxRange(());
 
 impl NvtxRange {
     #[cfg_attr(not(feature = "nvtx"), allow(unused_variables))]
-    pub(crate) fn begin(name: &str) -> Self {
+    pub(super) fn begin(name: &str) -> Self {
         #[cfg(feature = "nvtx")]
         nvtx::range_push!("{}", name.replace('\0', "\\0"));
         Self(())

@@ -9,17 +9,17 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
+use super::file::{TraceFile, trace_time};
 use crate::backend::{Driver, RawEvent};
 use crate::error::Result;
-use crate::trace::{TraceFile, trace_time};
 
 /// CUDA gives the time between two events as an `f32`, which is exact to 0.1 µs only up to here.
 const ANCHOR_REACH: Duration = Duration::from_secs(1);
 
-pub(crate) type Timer = Box<dyn RawEvent>;
+pub(super) type Timer = Box<dyn RawEvent>;
 
 pub(crate) struct Recorder {
-    pub(crate) file: Arc<TraceFile>,
+    pub(super) file: Arc<TraceFile>,
     process: u64,
     clock: Mutex<Clock>,
     sampling: Mutex<()>,
@@ -50,13 +50,13 @@ impl Recorder {
         Ok(recorder)
     }
 
-    pub(crate) fn timer(&self, driver: &dyn Driver) -> Result<Timer> {
+    pub(super) fn timer(&self, driver: &dyn Driver) -> Result<Timer> {
         let idle = self.clock.lock().idle.pop();
         idle.map_or_else(|| driver.create_event(true), Ok)
     }
 
     /// The times of two timers that are done. They are kept for reuse.
-    pub(crate) fn read(&self, [mut start, end]: [Timer; 2]) -> Result<[f64; 2]> {
+    pub(super) fn read(&self, [mut start, end]: [Timer; 2]) -> Result<[f64; 2]> {
         let micros = |time: Duration| time.as_secs_f64() * 1e6;
         let Clock { anchor: (anchor, anchor_time), idle } = &mut *self.clock.lock();
         let (length, after) = (end.elapsed_since(&*start)?, start.elapsed_since(&**anchor)?);
@@ -70,7 +70,7 @@ impl Recorder {
         Ok([time, time + micros(length)])
     }
 
-    pub(crate) fn name_stream(&self, stream: u64, name: &str) {
+    pub(super) fn name_stream(&self, stream: u64, name: &str) {
         self.name("thread_name", stream, name);
     }
 
@@ -78,7 +78,7 @@ impl Recorder {
         self.push('M', what, stream, format_args!(r#""args":{{"name":{}}}"#, json!(name)));
     }
 
-    pub(crate) fn slice(&self, stream: u64, slice: &Slice, [start, end]: [f64; 2]) {
+    pub(super) fn slice(&self, stream: u64, slice: &Slice, [start, end]: [f64; 2]) {
         let (Slice { name, count, reads, writes, waits }, length) = (slice, end - start);
         let details = format_args!(
             r#""operation":{count},"reads":{reads},"writes":{writes},"waits for":{waits}"#
@@ -90,7 +90,7 @@ impl Recorder {
     }
 
     /// One end of an arrow, on the slice that encloses `time`.
-    pub(crate) fn arrow(
+    pub(super) fn arrow(
         &self,
         stream: u64,
         Arrow { id, reason }: &Arrow,
@@ -107,7 +107,7 @@ impl Recorder {
     }
 
     /// A point of the graph of memory, at the host's time.
-    pub(crate) fn memory(&self, usage: impl FnOnce() -> (u64, u64)) {
+    pub(super) fn memory(&self, usage: impl FnOnce() -> (u64, u64)) {
         // One at a time, so that the last point is the latest.
         let _turn = self.sampling.lock();
         let ((in_use, cached), time) = (usage(), trace_time());
@@ -125,17 +125,17 @@ impl Recorder {
 }
 
 /// An operation. The last three are lists of texts.
-pub(crate) struct Slice {
-    pub(crate) name: String,
-    pub(crate) count: u64,
-    pub(crate) reads: Value,
-    pub(crate) writes: Value,
-    pub(crate) waits: Value,
+pub(super) struct Slice {
+    pub(super) name: String,
+    pub(super) count: u64,
+    pub(super) reads: Value,
+    pub(super) writes: Value,
+    pub(super) waits: Value,
 }
 
 /// A wait of one stream for another.
 #[derive(Clone)]
-pub(crate) struct Arrow {
-    pub(crate) id: u64,
-    pub(crate) reason: String,
+pub(super) struct Arrow {
+    pub(super) id: u64,
+    pub(super) reason: String,
 }

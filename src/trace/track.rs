@@ -4,27 +4,42 @@
 //! So all that the host has waited for is in the file, and no thread has to poll.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::{Arrow, Recorder, Slice, Timer};
-use crate::backend::RawStream;
-use crate::context::point::Point;
-use crate::context::timeline::Timeline;
+use super::recorder::{Arrow, Recorder, Slice, Timer};
+use super::tag::Tag;
+use crate::backend::{Driver, RawStream};
 use crate::error::Result;
-use crate::order::submit::Locked;
-use crate::order::wait::Wait;
 
-/// A traced stream gets an event this often, so that it is seen to advance if nothing waits for it.
-pub(crate) const OPERATIONS_AN_EVENT: u64 = 16;
 /// In microseconds, the least length of a slice and of the gap to the next. An arrow finds its
 /// slices by time, so they must not touch.
 const LEAST: f64 = 0.01;
 
-#[derive(Default)]
+/// What a trace shows of an operation.
+pub(crate) struct TracedOperation<'a> {
+    pub(crate) name: String,
+    pub(crate) stream: Arc<dyn RawStream>,
+    pub(crate) count: u64,
+    /// Each buffer, and whether it is written.
+    pub(crate) buffers: Vec<(Arc<Tag>, bool)>,
+    pub(crate) waits: Vec<TracedWait<'a>>,
+}
+
+/// A wait for the first `count` operations of another track.
+pub(crate) struct TracedWait<'a> {
+    pub(crate) track: &'a Track,
+    pub(crate) count: u64,
+    pub(crate) point: String,
+    pub(crate) reason: String,
+}
+
 pub(crate) struct Track {
+    /// The id of its stream.
+    id: u64,
     has_spans: AtomicBool,
     state: Mutex<State>,
 }
@@ -53,102 +68,91 @@ struct Span {
 }
 
 /// An operation that is being queued. Dropping it ends the span, also after a failure or a panic.
-pub(crate) struct OpenSpan<'a> {
-    timeline: &'a Timeline,
-    raw: &'a dyn RawStream,
+pub(super) struct OpenSpan<'a> {
+    track: &'a Track,
+    stream: Arc<dyn RawStream>,
     span: Option<Span>,
 }
 
-impl Timeline {
-    /// Begins the span of operation `count`, if a trace is running.
-    pub(crate) fn open_span<'a>(
-        &'a self,
-        (raw, count): (&'a dyn RawStream, u64),
-        name: &str,
-        locked: &Locked<'_>,
-        waits: &[Wait<'_>],
-    ) -> Option<OpenSpan<'a>> {
-        let recorder = self.context.recorder().filter(|_| self.capture().is_none())?;
+impl Track {
+    pub(crate) fn new(id: u64) -> Self {
+        Self { id, has_spans: AtomicBool::new(false), state: Mutex::default() }
+    }
+
+    pub(super) fn open_span(
+        &self,
+        recorder: Arc<Recorder>,
+        driver: &dyn Driver,
+        TracedOperation { name, stream, count, buffers, waits }: TracedOperation<'_>,
+    ) -> Option<OpenSpan<'_>> {
         let start = || {
-            let [start, end] = [(); 2].map(|()| recorder.timer(&*self.context.driver));
+            let [start, end] = [(); 2].map(|()| recorder.timer(driver));
             let timers = [start?, end?];
-            raw.record(&*timers[0]).map(|()| timers)
+            stream.record(&*timers[0]).map(|()| timers)
         };
         let timers = start().inspect_err(|error| recorder.file.fail(error)).ok()?;
-        let buffers = |write: bool| {
-            let histories = locked.iter().filter(|locked| locked.1 == write);
-            histories.filter_map(|locked| Some(format!("{:#}", locked.0.tag.as_ref()?))).collect()
-        };
-        let slice = Slice {
-            name: name.to_owned(),
-            count,
-            reads: buffers(false),
-            writes: buffers(true),
-            waits: waits.iter().map(|wait| format!("{:#}: {wait:#}", wait.point)).collect(),
-        };
-        let heads = waits.iter().filter_map(|wait| start_arrow(&wait.point, format!("{wait:#}")));
+        let [reads, writes] = [false, true].map(|write| {
+            let named = buffers.iter().filter(|buffer| buffer.1 == write);
+            named.map(|(tag, _)| format!("{tag:#}")).collect()
+        });
+        let texts = waits.iter().map(|wait| format!("{}: {}", wait.point, wait.reason));
+        let slice = Slice { name, count, reads, writes, waits: texts.collect() };
+        let heads =
+            waits.into_iter().filter_map(|wait| wait.track.start_arrow(wait.count, wait.reason));
         let span = Span { recorder, slice, timers, heads: heads.collect(), tails: Vec::new() };
-        Some(OpenSpan { timeline: self, raw, span: Some(span) })
+        Some(OpenSpan { track: self, stream, span: Some(span) })
     }
 
-    /// Writes the spans of the first `count` operations, which are done.
+    /// An arrow from the last of the first `count` operations, unless that came before the trace began,
+    /// or has just ended and later ones are written too.
+    fn start_arrow(&self, count: u64, reason: String) -> Option<Arrow> {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        let arrow = Arrow { id: NEXT.fetch_add(1, Relaxed), reason };
+        let State { spans, written } = &mut *self.state.lock();
+        match spans.partition_point(|span| span.slice.count <= count).checked_sub(1) {
+            Some(index) => spans[index].tails.push(arrow.clone()),
+            None => {
+                let last = written.as_ref().filter(|last| last.count <= count)?;
+                last.recorder.upgrade()?.arrow(self.id, &arrow, false, last.end - LEAST / 2.0);
+            }
+        }
+        Some(arrow)
+    }
+
+    /// Writes the spans of the first `count` operations, which are done, on a track called `name`.
     #[inline]
-    pub(crate) fn write_spans(&self, count: u64) {
-        if self.track.has_spans.load(Relaxed) {
-            self.track.write(self, count);
+    pub(crate) fn advance(&self, name: &dyn fmt::Display, count: u64) {
+        if self.has_spans.load(Relaxed) {
+            self.write(&format!("{name:#}"), count);
         }
     }
-}
 
-/// An arrow from the operation before `point`, unless that came before the trace began, or has just
-/// ended and later ones are written too.
-fn start_arrow(point: &Point, reason: String) -> Option<Arrow> {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
-    let arrow = Arrow { id: NEXT.fetch_add(1, Relaxed), reason };
-    let State { spans, written } = &mut *point.timeline.track.state.lock();
-    match spans.partition_point(|span| span.slice.count <= point.count).checked_sub(1) {
-        Some(index) => spans[index].tails.push(arrow.clone()),
-        None => {
-            let last = written.as_ref().filter(|last| last.count <= point.count)?;
-            last.recorder.upgrade()?.arrow(
-                point.timeline.id,
-                &arrow,
-                false,
-                last.end - LEAST / 2.0,
-            );
-        }
-    }
-    Some(arrow)
-}
-
-impl Drop for OpenSpan<'_> {
-    fn drop(&mut self) {
-        let Some(span) = self.span.take() else { return };
-        if let Err(error) = self.raw.record(&*span.timers[1]) {
-            return span.recorder.file.fail(&error);
-        }
-        let mut state = self.timeline.track.state.lock();
-        state.spans.push_back(span);
-        self.timeline.track.has_spans.store(true, Relaxed);
-    }
-}
-
-impl Track {
     #[cold]
-    fn write(&self, timeline: &Timeline, count: u64) {
-        let (mut state, track) = (self.state.lock(), format!("{timeline:#}"));
-        let mut file = None;
+    fn write(&self, name: &str, count: u64) {
+        let (mut state, mut file) = (self.state.lock(), None);
         while state.spans.front().is_some_and(|span| span.slice.count <= count)
             && let Some(span) = state.spans.pop_front()
         {
             let file = file.insert(span.recorder.file.clone());
-            if let Err(error) = state.write((timeline.id, &track), span) {
+            if let Err(error) = state.write((self.id, name), span) {
                 file.fail(&error);
             }
         }
         // A failure is kept for the end of the trace.
         _ = file.map(|file| file.flush());
         self.has_spans.store(!state.spans.is_empty(), Relaxed);
+    }
+}
+
+impl Drop for OpenSpan<'_> {
+    fn drop(&mut self) {
+        let Some(span) = self.span.take() else { return };
+        if let Err(error) = self.stream.record(&*span.timers[1]) {
+            return span.recorder.file.fail(&error);
+        }
+        let mut state = self.track.state.lock();
+        state.spans.push_back(span);
+        self.track.has_spans.store(true, Relaxed);
     }
 }
 

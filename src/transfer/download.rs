@@ -13,11 +13,12 @@ use bytesize::ByteSize;
 
 use super::direct::copy_once;
 use crate::backend::{ALIGNMENT, Address, Copy3d, Route};
+use crate::context::{Point, Watch};
 use crate::error::{Error, Result};
 use crate::memory::{Block, DeviceSlice, Memory, Region, byte_len};
-use crate::order::{EventTiming, Operation, Point, Timeline, Watch};
+use crate::order::{EventTiming, Mode, Operation, Target};
 use crate::process::HeapBytes;
-use crate::process::entry::{self, Disposed, api};
+use crate::process::entry::{Disposed, api, query};
 
 enum Storage {
     Pinned(Arc<Block>),
@@ -58,23 +59,23 @@ pub struct Download<T> {
 impl<T: Pod> Download<T> {
     pub(crate) fn start(
         memory: &Arc<Memory>,
-        timeline: &Arc<Timeline>,
+        target: Target<'_>,
         src: &DeviceSlice<T>,
         place: &'static Location<'static>,
     ) -> Result<Self> {
         let (len, bytes, src) = (src.len(), byte_len::<T>(src.len())?, src.region());
-        timeline.refuse_capture("it cannot hold a download: copy into a PinnedBuffer")?;
-        timeline.check_operands(&[src.access(false)])?;
-        let (storage, count) = match memory.alloc_for_user(bytes, None)? {
+        target.timeline.refuse_capture("it cannot hold a download: copy into a PinnedBuffer")?;
+        target.check(&[src.access(Mode::Read)])?;
+        let (storage, count) = match memory.pinned_for_user(bytes, None)? {
             Some(block) => {
-                let count = copy_once(timeline, block.region(bytes), src, EventTiming::Now)?;
+                let count = copy_once(target, block.region(bytes), src, EventTiming::Now)?;
                 (Storage::Pinned(block), count)
             }
-            None => into_heap(memory, timeline, src)?,
+            None => into_heap(memory, target, src)?,
         };
         let values = Downloaded { storage: Disposed::new(storage), len, element: PhantomData };
         Ok(Self {
-            watch: Disposed::new(Watch::new(timeline.point(count))),
+            watch: Disposed::new(Watch::new(target.timeline.point(count))),
             values: Some(values),
             place,
         })
@@ -89,7 +90,7 @@ impl<T: Pod> Download<T> {
     /// Whether the values have arrived. This does not block.
     #[track_caller]
     pub fn is_done(&self) -> Result<bool> {
-        api("is_done", || self.arrival().is_done())
+        query(("is_done", Location::caller()), || self.arrival().is_done())
     }
 
     fn arrival(&self) -> &Point {
@@ -102,23 +103,21 @@ impl<T: Pod> Download<T> {
 }
 
 /// The stream itself empties one slot into the heap, chunk by chunk, so that the caller need not wait.
-fn into_heap(
-    memory: &Arc<Memory>,
-    timeline: &Arc<Timeline>,
-    src: Region<'_>,
-) -> Result<(Storage, u64)> {
+fn into_heap(memory: &Arc<Memory>, target: Target<'_>, src: Region<'_>) -> Result<(Storage, u64)> {
     let size = ByteSize(src.bytes as u64);
     log::warn!(
         "a download of {size} is slow, as the pinned limit leaves no room: use a blocking copy or a PinnedBuffer"
     );
     let heap = Arc::new(HeapBytes::new(src.bytes, ALIGNMENT)?);
-    let step = memory.slot_bytes().min(src.bytes).max(1);
-    let slot = memory.slot(step)?;
+    let step = memory.pinned.slot_bytes().min(src.bytes).max(1);
+    let slot = memory.slot(step, || super::is_ready(target, src, Mode::Read))?;
     let (staged, route) = (slot.address, Route::new(true, src.block.is_pinned));
     let name = format_args!("copy of {size} from device to heap");
-    let accesses = &mut [slot.region(step).access(true), src.access(false)];
-    let (count, ()) =
-        timeline.submit(Operation::named(&name).recorded(EventTiming::Now), accesses, |raw| {
+    let accesses = &[slot.region(step).access(Mode::Write), src.access(Mode::Read)];
+    let (count, ()) = target.submit(
+        Operation::named(&name).recorded(EventTiming::Now).may_block(),
+        accesses,
+        |raw| {
             (0..src.bytes).step_by(step).try_for_each(|offset| {
                 let (heap, bytes) = (heap.clone(), step.min(src.bytes - offset));
                 let copy = Copy3d::contiguous(staged, src.address + offset, bytes, route);
@@ -134,8 +133,9 @@ fn into_heap(
                     );
                 }))
             })
-        })?;
-    timeline.count_copy(route, src.bytes as u64);
+        },
+    )?;
+    target.count_copy(route, src.bytes as u64);
     Ok((Storage::Heap(heap), count))
 }
 
@@ -144,7 +144,7 @@ impl<T: Pod> Future for Download<T> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        match entry::enter(|| this.watch.poll(context)) {
+        match query(("await", this.place), || this.watch.poll(context)) {
             Ok(Poll::Pending) => Poll::Pending,
             done => Poll::Ready(
                 done.and_then(|_| this.deliver()).map_err(|error| error.at("await", this.place)),

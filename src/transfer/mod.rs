@@ -7,16 +7,27 @@
 
 mod direct;
 mod download;
+mod fill;
 mod memcpy;
+mod peer;
 mod pipeline;
 mod staged;
 mod thread_pool;
 
-pub(crate) use direct::{copy, copy_rows, fill};
+pub(crate) use direct::copy_matrix;
 pub use download::{Download, Downloaded};
+pub(crate) use fill::fill;
+pub(crate) use peer::copy;
 pub(crate) use staged::{download_blocking, upload, upload_blocking};
 
 use crate::error::{ErrorKind, Result};
+use crate::memory::Region;
+use crate::order::{Mode, Target};
+
+/// Whether a copy of `region` would start at once.
+fn is_ready(target: Target<'_>, region: Region<'_>, mode: Mode) -> Result<bool> {
+    Ok(target.timeline.is_idle()? && region.access(mode).is_ready()?)
+}
 
 #[inline]
 pub(crate) fn check_lengths(dst_len: usize, src_len: usize) -> Result<()> {

@@ -57,7 +57,7 @@ impl Pipeline {
     pub(super) unsafe fn new(memory: &Memory, host: Host, bytes: usize) -> Self {
         // The first or last chunk overlaps with nothing, and each chunk has its cost: this balances them.
         let balanced = bytes.saturating_mul(CHUNK_COST_BYTES).isqrt().next_power_of_two();
-        let chunk_bytes = balanced.min(memory.slot_bytes());
+        let chunk_bytes = balanced.min(memory.pinned.slot_bytes());
         let helpers = if bytes <= chunk_bytes {
             0
         } else {

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use bytesize::ByteSize;
 
 use super::direct::copy_once;
+use super::is_ready;
 use super::pipeline::{Host, Pipeline, UPLOAD_WINDOW, WINDOW};
 use crate::backend::{Address, Copy3d, Route};
+use crate::context::Timeline;
 use crate::error::Result;
-use crate::memory::{Block, Memory, Region};
-use crate::order::{EventTiming, Operation, Timeline};
+use crate::memory::{Block, Region};
+use crate::order::{self, EventTiming, Mode, Operation, Target};
 use crate::process::Backoff;
 
 /// Up to this size the driver's own staging is as fast as ours, and a blocking upload is left to it.
@@ -20,41 +22,43 @@ type Slots = [Option<Arc<Block>>; WINDOW];
 
 /// A slot for `chunk`, if it exists and the window has room. With no chunk under way, this waits.
 fn next_slot(
-    memory: &Arc<Memory>,
+    (target, region, mode): (Target<'_>, Region<'_>, Mode),
     pipeline: &Pipeline,
     chunk: usize,
     (finished, window): (usize, usize),
 ) -> Result<Option<Arc<Block>>> {
+    let memory = &region.block.memory;
     if chunk == pipeline.chunks() || chunk == finished + window {
         Ok(None)
     } else if chunk == finished {
-        memory.slot(pipeline.range(chunk).len()).map(Some)
+        memory.slot(pipeline.range(chunk).len(), || is_ready(target, region, mode)).map(Some)
     } else {
         memory.try_slot(pipeline.range(chunk).len())
     }
 }
 
 /// Queues a copy of `src`, and returns once it has been read.
-pub(crate) fn upload(timeline: &Arc<Timeline>, dst: Region<'_>, src: &[u8]) -> Result<()> {
-    timeline.check_operands(&[dst.access(true)])?;
+pub(crate) fn upload(target: Target<'_>, dst: Region<'_>, src: &[u8]) -> Result<()> {
+    target.check(&[dst.access(Mode::Write)])?;
     let memory = &dst.block.memory;
     // SAFETY: `src` outlives the pipeline.
     let pipeline =
         unsafe { Pipeline::new(memory, Host::Source(src.as_ptr() as Address), src.len()) };
-    let (_turn, mut slots) = (dst.lock_for_copy(), Slots::default());
+    let (_lock, mut slots) = (dst.block.resource.lock_for_copy(true), Slots::default());
     pipeline.share(|| {
         let (mut opened, mut sent, mut backoff) = (0, 0, Backoff::default());
         while sent < pipeline.chunks() {
             if let Some(slot) = slots[sent % WINDOW].take_if(|_| pipeline.is_copied(sent)) {
                 let range = pipeline.range(sent);
                 copy_once(
-                    timeline,
+                    target,
                     dst.part(range.start, range.len()),
                     slot.region(range.len()),
                     EventTiming::Now,
                 )?;
                 sent += 1;
-            } else if let Some(slot) = next_slot(memory, &pipeline, opened, (sent, UPLOAD_WINDOW))?
+            } else if let Some(slot) =
+                next_slot((target, dst, Mode::Write), &pipeline, opened, (sent, UPLOAD_WINDOW))?
             {
                 // SAFETY: the chunk is the next, within the window, and `slots` holds its slot.
                 unsafe { pipeline.open(opened, slots[opened % WINDOW].insert(slot).address) };
@@ -68,38 +72,42 @@ pub(crate) fn upload(timeline: &Arc<Timeline>, dst: Region<'_>, src: &[u8]) -> R
 }
 
 pub(crate) fn upload_blocking(dst: Region<'_>, src: &[u8]) -> Result<()> {
-    dst.block.memory.timelines.with_private(|timeline| {
+    order::check_host_access(&dst.access(Mode::Write))?;
+    dst.block.memory.context.with_private_stream(|timeline| {
+        let target = Target::internal(timeline);
         if !(1..=DIRECT_BYTES).contains(&src.len()) {
-            return upload(timeline, dst, src).and_then(|()| timeline.synchronize());
+            return upload(target, dst, src).and_then(|()| timeline.synchronize());
         }
-        // The driver may block in this call, under our locks, so leave it nothing to wait for.
-        dst.block.history.wait(true)?;
+        // The driver may block in this call, under the stream's lock, so leave it nothing to wait for.
+        dst.block.history().wait(true)?;
         let route = Route::new(dst.block.is_pinned, true);
         let copy = Copy3d::contiguous(dst.address, src.as_ptr() as Address, src.len(), route);
         let size = ByteSize(src.len() as u64);
         let name = format_args!("copy of {size} from host to device");
         // SAFETY: `dst` is declared, and `src` stays borrowed until the copy is done.
         let (count, ()) =
-            timeline.submit(Operation::named(&name), &mut [dst.access(true)], |raw| unsafe {
+            target.submit(Operation::named(&name), &[dst.access(Mode::Write)], |raw| unsafe {
                 raw.copy(copy)
             })?;
-        timeline.count_copy(route, src.len() as u64);
+        target.count_copy(route, src.len() as u64);
         timeline.synchronize().inspect_err(|_| timeline.point(count).drain())
     })
 }
 
 pub(crate) fn download_blocking(dst: &mut [u8], src: Region<'_>) -> Result<()> {
+    order::check_host_access(&src.access(Mode::Read))?;
     let memory = &src.block.memory;
     // SAFETY: `dst` outlives the pipeline.
     let pipeline =
         unsafe { Pipeline::new(memory, Host::Destination(dst.as_mut_ptr() as Address), dst.len()) };
-    let (_turn, mut slots) = (src.lock_for_copy(), Slots::default());
+    let (_lock, mut slots) = (src.block.resource.lock_for_copy(false), Slots::default());
     let is_single = pipeline.chunks() == 1;
     if !is_single {
         // One thread waits for the producer, without slots, and not the whole pool.
-        src.block.history.wait(false)?;
+        src.block.history().wait(false)?;
     }
     let lead = |timeline: &Arc<Timeline>| {
+        let target = Target::internal(timeline);
         let (mut fetched, mut opened, mut copied, mut backoff) = (0, 0, 0, Backoff::default());
         let mut arrivals = [0; WINDOW];
         // One chunk needs no event: waiting for the stream is the shortest path.
@@ -121,14 +129,16 @@ pub(crate) fn download_blocking(dst: &mut [u8], src: Region<'_>) -> Result<()> {
                 // SAFETY: the chunk is the next, within the window, and has arrived in a slot that `slots` holds.
                 unsafe { pipeline.open(opened, slot.address) };
                 opened += 1;
-            } else if let Some(slot) = next_slot(memory, &pipeline, fetched, (copied, WINDOW))? {
+            } else if let Some(slot) =
+                next_slot((target, src, Mode::Read), &pipeline, fetched, (copied, WINDOW))?
+            {
                 let (range, timing) = (
                     pipeline.range(fetched),
                     if is_single { EventTiming::Late } else { EventTiming::Now },
                 );
                 let slot = slots[fetched % WINDOW].insert(slot).region(range.len());
                 arrivals[fetched % WINDOW] =
-                    copy_once(timeline, slot, src.part(range.start, range.len()), timing)?;
+                    copy_once(target, slot, src.part(range.start, range.len()), timing)?;
                 fetched += 1;
             } else {
                 pipeline.work(&mut backoff);
@@ -136,5 +146,5 @@ pub(crate) fn download_blocking(dst: &mut [u8], src: Region<'_>) -> Result<()> {
         }
         Ok(())
     };
-    pipeline.share(|| memory.timelines.with_private(lead))
+    pipeline.share(|| memory.context.with_private_stream(lead))
 }

@@ -22,7 +22,8 @@ use crate::backend::Typed;
 use crate::config::Backend;
 use crate::error::{Error, Rejected, Result};
 use crate::memory::{DeviceBuffer, DeviceSlice};
-use crate::order::{EventTiming, Operation};
+use crate::order::{EventTiming, Mode, Operation, Target};
+use crate::process::deferred::Blocking;
 use crate::process::entry::{self, api};
 use crate::stream::Stream;
 
@@ -142,15 +143,15 @@ struct Loan<T: Pod> {
 }
 
 /// Counts the consumer's work so far as a write of `slice`, behind all of ours.
-fn hand_over<T: Pod>(slice: &DeviceSlice<T>, consumer: &Stream) -> Result<()> {
+fn hand_over<T: Pod>(slice: &DeviceSlice<T>, consumer: Target<'_>) -> Result<()> {
     let operation = Operation::named(&"DLPack").recorded(EventTiming::Now);
-    consumer.timeline().sequence(operation, &mut [slice.region().access(true)]).map(drop)
+    consumer.wait_for_conflicts(operation, &[slice.region().access(Mode::ReadWrite)]).map(drop)
 }
 
 impl<T: Pod> Drop for Loan<T> {
     fn drop(&mut self) {
         // After a release the consumer's stream is no longer ours to name, but may still have work.
-        if hand_over(&self.buffer, &self.consumer).is_err() {
+        if hand_over(&self.buffer, Target::internal(self.consumer.timeline())).is_err() {
             self.consumer.timeline().context.driver.synchronize_device();
         }
     }
@@ -159,7 +160,7 @@ impl<T: Pod> Drop for Loan<T> {
 unsafe extern "C" fn delete<T: Pod>(managed: *mut c_void) {
     // SAFETY: this is the box that `export` gave away, and a deleter is called once.
     let Exported { loan, .. } = *unsafe { Box::from_raw(managed.cast::<Exported<T>>()) };
-    entry::dispose(loan);
+    entry::dispose(loan, |_| Blocking::Maybe);
 }
 
 /// Gives `buffer` away as a tensor of `shape`, for use on the stream `consumer`.
@@ -205,7 +206,7 @@ pub unsafe fn export<T: TensorElement>(
         }
         let ndim =
             i32::try_from(shape.len()).map_err(|_| Error::overflow("the number of dimensions"))?;
-        hand_over(&buffer, consumer)?;
+        hand_over(&buffer, consumer.target())?;
         Ok((ndim, shape.iter().map(|&size| size as i64).chain(strides).collect::<Vec<_>>()))
     });
     let (ndim, mut axes) = match prepared {

@@ -12,12 +12,13 @@ use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::peak::Part;
 use crate::backend::Pattern;
+use crate::context::{Point, Timeline};
 use crate::error::Result;
-use crate::memory::allocator::Memory;
-use crate::memory::allocator::peak::Part;
-use crate::memory::buffer::block::{Block, Origin, OwnedBlock};
-use crate::order::{Access, Capture, History, Operation, Timeline};
+use crate::memory::Memory;
+use crate::memory::buffer::{Block, Origin, OwnedBlock};
+use crate::order::{Access, History, Operation, Resource, Target};
 use crate::trace::Tag;
 
 /// What a miss leaves in the cache: room for cuBLAS's workspace and for many small blocks.
@@ -31,14 +32,14 @@ const MAX_AWAY: usize = 4;
 
 /// Rounds up by at most 512 bytes or 1/128, and never by more than 2 MiB.
 #[inline]
-pub(crate) fn size_class(bytes: usize) -> usize {
+pub(super) fn size_class(bytes: usize) -> usize {
     let step = (bytes.max(1).ilog2().saturating_sub(7)).clamp(9, 21);
     bytes.max(1).next_multiple_of(1 << step)
 }
 
 #[repr(align(128))]
 pub(crate) struct Cache {
-    pub(crate) memory: Arc<Memory>,
+    memory: Arc<Memory>,
     pub(crate) timeline: Arc<Timeline>,
     state: Mutex<State>,
 }
@@ -66,45 +67,17 @@ impl Cache {
     pub(crate) fn new(memory: Arc<Memory>, timeline: Arc<Timeline>) -> Arc<Self> {
         let state = Mutex::new(State {
             classes: FxHashMap::default(),
-            in_use: memory.peak_in_use.part(),
-            cached: memory.peak_cached.part(),
+            in_use: memory.allocator.peak_in_use.part(),
+            cached: memory.allocator.peak_cached.part(),
             clock: 0,
             most: memory.context.properties.total_memory / CACHED_SHARE,
         });
         let cache = Arc::new(Self { memory, timeline, state });
-        cache.memory.register(&cache);
+        cache.memory.allocator.caches.lock().insert(cache.timeline.id, Arc::downgrade(&cache));
         cache
     }
 
-    /// A block of at least `bytes`. On a capturing `timeline`, it is a temporary of that graph.
-    #[inline]
-    pub(crate) fn alloc_for(
-        self: &Arc<Self>,
-        timeline: &Timeline,
-        bytes: usize,
-        place: &'static Location<'static>,
-    ) -> Result<OwnedBlock> {
-        match timeline.capture() {
-            None => self.alloc(bytes, place),
-            Some(capture) => self.alloc_temporary(capture, bytes, place),
-        }
-    }
-
-    #[cold]
-    fn alloc_temporary(
-        self: &Arc<Self>,
-        capture: &Capture,
-        bytes: usize,
-        place: &'static Location<'static>,
-    ) -> Result<OwnedBlock> {
-        if let Some(block) = capture.reuse::<Block>(size_class(bytes))? {
-            return Ok(OwnedBlock::new(block));
-        }
-        let block = self.alloc(bytes, place)?;
-        capture.adopt(&block, block.bytes)?;
-        Ok(block)
-    }
-
+    /// A block of at least `bytes`.
     #[inline]
     pub(crate) fn alloc(
         self: &Arc<Self>,
@@ -121,8 +94,8 @@ impl Cache {
         };
         state.in_use.add(bytes as u64);
         drop(state);
-        self.memory.trace();
-        block.history.tag.iter().for_each(|tag| tag.reuse(place));
+        self.memory.allocator.trace();
+        block.resource.tag.iter().for_each(|tag| tag.reuse(place));
         let block = OwnedBlock::new(block);
         if let Some(poison) = context.poison().filter(|_| is_reused) {
             self.poison(&block, poison)?;
@@ -132,11 +105,12 @@ impl Cache {
 
     #[cold]
     fn poison(&self, block: &Arc<Block>, poison: u8) -> Result<()> {
-        let accesses = &mut [Access::new(block, true)];
-        let done = self.timeline.submit(Operation::named(&"poison"), accesses, |raw| {
-            // SAFETY: the range is the block, which is declared as written.
-            unsafe { raw.fill(block.address, block.bytes, Pattern::One(poison)) }
-        });
+        let accesses = &[Access::exclusive(block)];
+        let done =
+            Target::internal(&self.timeline).submit(Operation::named(&"poison"), accesses, |raw| {
+                // SAFETY: the range is the block, which is declared as written.
+                unsafe { raw.fill(block.address, block.bytes, Pattern::One(poison)) }
+            });
         done.map(drop)
     }
 
@@ -162,15 +136,16 @@ impl Cache {
         });
         let Some(block) = oldest else { return Ok(None) };
         let mut is_done = true;
-        for point in block.history.pending_elsewhere() {
+        for point in block.history().pending_elsewhere(&self.timeline) {
             is_done = is_done && point.is_done()?;
         }
         if !is_done && count < MAX_AWAY {
             self.put(self.state.lock(), block, |class, block| class.away.push_front(block));
             return Ok(None);
         }
-        self.timeline.sequence(Operation::named(&"reuse"), &mut [Access::new(&block, true)])?;
-        block.history.pending_elsewhere();
+        Target::internal(&self.timeline)
+            .wait_for_conflicts(Operation::named(&"reuse"), &[Access::exclusive(&block)])?;
+        block.history().pending_elsewhere(&self.timeline);
         Ok(Some(block))
     }
 
@@ -180,33 +155,13 @@ impl Cache {
         place: &'static Location<'static>,
     ) -> Result<Arc<Block>> {
         let evicted = self.state.lock().make_room(bytes);
-        drop(evicted);
+        evicted.into_iter().for_each(|block| self.evict(block));
         let tag = Arc::new(Tag::new(bytes, place));
-        let (address, allocated) = self.memory.alloc(&self.timeline, &tag)?;
-        let history = History::allocated(allocated, tag);
-        let (memory, origin) = (self.memory.clone(), Origin::Pool(self.clone()));
-        Ok(Arc::new(Block { history, memory, address, bytes, is_pinned: false, origin }))
-    }
-
-    /// Takes back a block that has no other owner.
-    #[inline]
-    pub(crate) fn recycle(&self, block: Arc<Block>) {
-        block.history.tag.iter().for_each(|tag| tag.retire());
-        #[cold]
-        fn is_still_away(history: &History) -> bool {
-            let away = history.pending_elsewhere();
-            // A failure here shows again when the block is reused or freed.
-            away.iter().for_each(|point| _ = point.request_event());
-            !away.is_empty()
-        }
-        let is_away = block.history.has_left_home() && is_still_away(&block.history);
-        let mut state = self.state.lock();
-        state.in_use.subtract(block.bytes as u64);
-        self.put(state, block, |class, block| match is_away {
-            true => class.away.push_back(block),
-            false => class.home.push(block),
-        });
-        self.memory.trace();
+        let (address, allocated) = self.memory.allocator.alloc(&self.timeline, &tag)?;
+        let resource =
+            Resource::new(self.memory.context.clone(), Some(tag), History::allocated(allocated));
+        let (memory, origin) = (self.memory.clone(), Some(self.clone() as _));
+        Ok(Arc::new(Block { resource, memory, address, bytes, is_pinned: false, origin }))
     }
 
     #[inline]
@@ -228,34 +183,71 @@ impl Cache {
         store(class, block);
     }
 
-    /// Gives one of this cache's blocks to the driver. One that a graph or chunks held last has not
-    /// come back here first.
-    pub(crate) fn free(&self, block: &Block) {
-        if block.history.tag.as_ref().is_some_and(|tag| tag.place().is_some()) {
-            self.state.lock().in_use.subtract(block.bytes as u64);
+    /// Frees a cached block in this stream's order, so that its next allocation can have the memory.
+    fn evict(&self, block: Arc<Block>) {
+        let allocator = &self.memory.allocator;
+        if let Some(mut block) = Arc::into_inner(block)
+            && !(block.history().has_new_stream() && self.is_away(&block))
+            // SAFETY: the block has no owner, and no other stream has work on it.
+            && unsafe { allocator.frees.free_on(&self.timeline, block.address) }.is_ok()
+        {
+            block.origin = None;
+            allocator.forget(&block);
         }
-        self.memory.free(block, &self.timeline);
     }
 
-    pub(crate) fn cached(&self) -> u64 {
+    /// Whether another stream still has work on `block`.
+    #[cold]
+    fn is_away(&self, block: &Block) -> bool {
+        let away = block.history().pending_elsewhere(&self.timeline);
+        away.iter().for_each(Point::request_event);
+        !away.is_empty()
+    }
+
+    pub(super) fn cached(&self) -> u64 {
         self.state.lock().cached.get()
     }
 
-    /// Gives every cached block to the driver, and tells how many bytes that was.
-    pub(crate) fn empty(&self) -> u64 {
+    /// Gives every cached block to the driver.
+    pub(super) fn empty(&self) {
         let mut state = self.state.lock();
         let (classes, bytes) = (std::mem::take(&mut state.classes), state.cached.get());
         state.cached.subtract(bytes);
         drop(state);
         drop(classes);
-        bytes
+        self.memory.allocator.frees.watch_queued(&self.timeline);
     }
 
     /// From now on, blocks that come back go straight to the driver.
     pub(crate) fn close(&self) {
         self.state.lock().most = 0;
         self.empty();
-        self.memory.unregister(self);
+        self.memory.allocator.caches.lock().remove(&self.timeline.id);
+    }
+}
+
+impl Origin for Cache {
+    fn recycle(&self, block: Arc<Block>) {
+        if block.resource.holds() > 0 {
+            return;
+        }
+        block.resource.tag.iter().for_each(|tag| tag.retire());
+        let is_away = block.history().has_new_stream() && self.is_away(&block);
+        let mut state = self.state.lock();
+        state.in_use.subtract(block.bytes as u64);
+        self.put(state, block, |class, block| match is_away {
+            true => class.away.push_back(block),
+            false => class.home.push(block),
+        });
+        self.memory.allocator.trace();
+    }
+
+    /// A block that a graph or chunks held last has not been recycled first.
+    fn free(&self, block: &Block) {
+        if block.resource.tag.as_ref().is_some_and(|tag| tag.place().is_some()) {
+            self.state.lock().in_use.subtract(block.bytes as u64);
+        }
+        self.memory.allocator.free(block, &self.timeline);
     }
 }
 

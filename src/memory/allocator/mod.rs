@@ -1,7 +1,13 @@
 //! A device's memory as a whole: the driver's pool, the limit, and what to do when it runs out.
+//!
+//! The driver's stream-ordered pool defragments well, but takes about a microsecond a round trip. In
+//! front of it, each stream has a bounded [`Cache`] of blocks. A block keeps its history from one
+//! owner to the next, so reuse is ordered like any other use.
 
-pub(crate) mod cache;
+mod cache;
+mod frees;
 mod peak;
+mod temporaries;
 mod usage;
 
 use std::collections::BTreeMap;
@@ -11,100 +17,79 @@ use bytesize::ByteSize;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::backend::{Address, RawStream};
-use crate::context::Context;
+pub(crate) use self::cache::Cache;
+use self::frees::Frees;
+use self::peak::Peak;
+pub(crate) use self::temporaries::Temporaries;
+use super::buffer::Block;
+use crate::backend::Address;
+use crate::context::{Context, Point, Timeline};
 use crate::error::{Error, Result};
-use crate::memory::allocator::cache::Cache;
-use crate::memory::allocator::peak::Peak;
-use crate::memory::buffer::block::Block;
-use crate::memory::pinned::arena::{Arena, Purpose};
-use crate::memory::pinned::pinner::Pinner;
-use crate::order::{Operation, Point, Registry, Timeline};
-use crate::process::entry;
+use crate::order::{Operation, Target};
+use crate::process::{Backoff, deferred};
 use crate::trace::Tag;
 
-pub(crate) struct Memory {
-    pub(crate) context: Arc<Context>,
-    pub(crate) timelines: Registry,
+pub(crate) struct Allocator {
+    context: Arc<Context>,
     pub(crate) limit: u64,
-    pub(crate) peak_in_use: Arc<Peak>,
-    pub(crate) peak_cached: Arc<Peak>,
-    pub(crate) pinner: Arc<Pinner>,
-    staging: Arena,
-    lent: Arena,
-    pub(crate) ledger: Mutex<Ledger>,
+    peak_in_use: Arc<Peak>,
+    peak_cached: Arc<Peak>,
+    ledger: Mutex<Ledger>,
     caches: Mutex<BTreeMap<u64, Weak<Cache>>>,
+    frees: Frees,
     peers: Mutex<BTreeMap<u32, bool>>,
 }
 
 /// Written only on the way to and from the driver, never by a cache's hit.
 #[derive(Default)]
-pub(crate) struct Ledger {
+struct Ledger {
     /// The bytes of all blocks, in use or cached.
-    pub(crate) held: u64,
+    held: u64,
     peak: u64,
-    pub(crate) tags: FxHashMap<usize, Arc<Tag>>,
+    tags: FxHashMap<usize, Arc<Tag>>,
 }
 
-impl Memory {
-    pub(crate) fn new(context: Arc<Context>) -> Result<Arc<Self>> {
+impl Allocator {
+    pub(super) fn new(context: Arc<Context>) -> Result<Self> {
         let total = context.properties.total_memory;
-        let (pinner, half) = (Pinner::new(context.clone()), context.settings.pinned_limit / 2);
-        Ok(Arc::new(Self {
-            timelines: Registry::new(context.clone())?,
+        Ok(Self {
             limit: context.settings.memory_limit.map_or(total, |limit| limit.min(total)),
             peak_in_use: Arc::default(),
             peak_cached: Arc::default(),
-            staging: Arena::new(pinner.clone(), half),
-            lent: Arena::new(pinner.clone(), half),
-            pinner,
             ledger: Mutex::default(),
             caches: Mutex::default(),
+            frees: Frees::new(context.clone())?,
             peers: Mutex::default(),
             context,
-        }))
+        })
     }
 
-    pub(crate) fn arena(&self, purpose: Purpose) -> &Arena {
-        match purpose {
-            Purpose::Staging => &self.staging,
-            Purpose::User => &self.lent,
-        }
-    }
-
-    pub(crate) fn register(&self, cache: &Arc<Cache>) {
-        self.caches.lock().insert(cache.timeline.id, Arc::downgrade(cache));
-    }
-
-    pub(crate) fn unregister(&self, cache: &Cache) {
-        self.caches.lock().remove(&cache.timeline.id);
-    }
-
-    pub(crate) fn caches(&self) -> Vec<Arc<Cache>> {
+    fn caches(&self) -> Vec<Arc<Cache>> {
         self.caches.lock().values().filter_map(Weak::upgrade).collect()
     }
 
+    pub(crate) fn close_caches(&self) {
+        self.caches().iter().for_each(|cache| cache.close());
+    }
+
     /// Takes `tag.bytes` from the driver in `timeline`'s order.
-    pub(crate) fn alloc(
-        &self,
-        timeline: &Arc<Timeline>,
-        tag: &Arc<Tag>,
-    ) -> Result<(Address, Point)> {
+    fn alloc(&self, timeline: &Arc<Timeline>, tag: &Arc<Tag>) -> Result<(Address, Point)> {
         let bytes = tag.bytes as u64;
         let attempt = || {
             self.reserve(tag)?;
             let size = ByteSize(bytes);
             let name = format_args!("alloc of {size}");
-            let done =
-                timeline.submit(Operation::named(&name), &mut [], |raw| raw.alloc(tag.bytes));
+            let done = Target::internal(timeline)
+                .submit(Operation::named(&name), &[], |raw| raw.alloc(tag.bytes));
             done.map(|(count, address)| (address, timeline.point(count)))
                 .inspect_err(|_| self.unreserve(tag))
         };
         if bytes > self.limit {
             return Err(self.out_of_memory(bytes));
         }
+        self.frees.collect_for(timeline)?;
         self.with_recovery(attempt).map_err(|error| match error.is_exhausted() {
-            true => self.out_of_memory(bytes),
+            true => self.out_of_memory(bytes).caused_by(error),
             false => error,
         })
     }
@@ -112,7 +97,7 @@ impl Memory {
     fn reserve(&self, tag: &Arc<Tag>) -> Result<()> {
         let mut ledger = self.ledger.lock();
         let held = ledger.held + tag.bytes as u64;
-        if held > self.limit {
+        if held + self.frees.bytes() > self.limit {
             return Err(Error::exhausted(format!("the memory limit is {}", ByteSize(self.limit))));
         }
         ledger.held = held;
@@ -131,64 +116,79 @@ impl Memory {
         ledger.tags.remove(&Arc::as_ptr(tag).addr());
     }
 
-    /// Runs `attempt` again, with as much memory as can be had, if it finds none. Hold no lock.
+    /// Runs `attempt` again, with more memory, for as long as it finds none and more can be had. Hold
+    /// no lock.
+    #[inline]
     pub(crate) fn with_recovery<R>(&self, attempt: impl Fn() -> Result<R>) -> Result<R> {
-        let mut result = attempt();
+        match attempt() {
+            Err(error) if error.is_exhausted() => self.recover(error, attempt),
+            result => result,
+        }
+    }
+
+    #[cold]
+    fn recover<R>(&self, mut shortage: Error, attempt: impl Fn() -> Result<R>) -> Result<R> {
         // Other threads may fill their caches again between a round and its retry.
-        for round in 0..4 {
-            let Some(error) = result.as_ref().err().filter(|error| error.is_exhausted()) else {
-                break;
-            };
-            entry::drop_deferred();
-            if self.empty_caches() == 0 && round > 0 {
+        let mut earlier = None;
+        for _ in 0..4 {
+            deferred::run();
+            self.empty_caches();
+            let horizon = self.frees.horizon();
+            if earlier.replace(horizon) == Some(horizon) {
                 break;
             }
-            log::warn!("device {}: {error}; emptied the caches, and will retry", self.context.id());
-            self.return_freed()?;
-            result = attempt();
+            log::warn!(
+                "device {}: {shortage}; emptied the caches, and will retry",
+                self.context.id()
+            );
+            // It retries as frees finish, since the last of them may be behind a stalled stream.
+            let (mut last, mut backoff) = (usize::MAX, Backoff::default());
+            while last > 0 {
+                let left = self.frees.left_before(horizon)?;
+                if left == std::mem::replace(&mut last, left) {
+                    backoff.pause();
+                    continue;
+                }
+                self.frees.trim()?;
+                match attempt() {
+                    Err(error) if error.is_exhausted() => shortage = error,
+                    result => return result,
+                }
+            }
         }
-        result
+        Err(shortage)
     }
 
-    fn empty_caches(&self) -> u64 {
-        self.caches().iter().map(|cache| cache.empty()).sum()
+    fn empty_caches(&self) {
+        self.caches().iter().for_each(|cache| cache.empty());
     }
 
-    fn return_freed(&self) -> Result<()> {
-        self.timelines.wait_for_frees().and(self.context.driver.trim())
-    }
-
-    /// Returns all memory that nothing uses, pinned memory too, to the system.
-    pub(crate) fn trim(&self) -> Result<()> {
+    /// Returns all memory that nothing uses to the system, once the work on it is done.
+    pub(super) fn trim(&self) -> Result<()> {
         self.empty_caches();
-        self.return_freed()?;
-        self.staging.trim()?;
-        self.lent.trim()
+        self.frees.wait().and(self.frees.trim())
     }
 
-    /// Hands `block` to the driver, behind all its uses.
-    pub(crate) fn free(&self, block: &Block, home: &Arc<Timeline>) {
-        // SAFETY: the block has no owner left, and the free is ordered after its history.
-        let free = |raw: &dyn RawStream| unsafe { raw.free(block.address) };
-        let on = |timeline: &Arc<Timeline>| timeline.submit_free(&block.history, free);
-        let free_stream = &self.timelines.free_stream;
-        // The home stream is never made to wait for another one just to free.
-        let is_home =
-            !block.history.has_left_home() || block.history.pending_elsewhere().is_empty();
-        let is_freed = is_home && on(home).is_ok();
-        if !is_freed && on(free_stream).is_err() {
-            block.history.drain();
-            if let Err(error) = on(free_stream) {
-                self.context.abandon("free a buffer", &error);
-                log::error!("a drop could not return {}: {error}", ByteSize(block.bytes as u64));
-            }
-        }
-        block.history.tag.iter().for_each(|tag| self.unreserve(tag));
-        self.trace();
+    /// Hands to the driver the memory of dropped blocks whose work is done by now.
+    pub(crate) fn collect(&self) -> Result<()> {
+        self.frees.collect()
+    }
+
+    /// Takes back a block that was allocated on `home`. This never waits for a stream.
+    fn free(&self, block: &Block, home: &Timeline) {
+        let mut uses = block.history().pending(true);
+        uses.sort_by_key(|point| !point.is_on(home));
+        self.frees.push(uses, block.address, block.bytes);
+        self.forget(block);
         // Nothing will allocate from a released device's pool again.
         if self.context.health.is_released() && self.caches.lock().is_empty() {
-            _ = self.return_freed();
+            _ = self.frees.trim();
         }
+    }
+
+    fn forget(&self, block: &Block) {
+        block.resource.tag.iter().for_each(|tag| self.unreserve(tag));
+        self.trace();
     }
 
     /// Whether `peer` can copy to and from this memory directly.

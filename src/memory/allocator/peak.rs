@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 #[derive(Default)]
-pub(crate) struct Peak(Mutex<State>);
+pub(super) struct Peak(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -32,11 +32,11 @@ struct Level {
 }
 
 impl Peak {
-    pub(crate) fn get(&self) -> u64 {
+    pub(super) fn get(&self) -> u64 {
         self.0.lock().peak
     }
 
-    pub(crate) fn part(self: &Arc<Self>) -> Part {
+    pub(super) fn part(self: &Arc<Self>) -> Part {
         Part { peak: self.clone(), level: Arc::default() }
     }
 }
@@ -62,19 +62,19 @@ impl State {
 }
 
 /// One term of the sum. It counts as zero once it is dropped.
-pub(crate) struct Part {
+pub(super) struct Part {
     peak: Arc<Peak>,
     level: Arc<Level>,
 }
 
 impl Part {
     #[inline]
-    pub(crate) fn get(&self) -> u64 {
+    pub(super) fn get(&self) -> u64 {
         self.level.value.load(Relaxed)
     }
 
     #[inline]
-    pub(crate) fn add(&mut self, bytes: u64) {
+    pub(super) fn add(&mut self, bytes: u64) {
         let value = self.get() + bytes;
         self.level.value.store(value, Relaxed);
         if value > self.level.quota.load(Relaxed) {
@@ -83,7 +83,7 @@ impl Part {
     }
 
     #[inline]
-    pub(crate) fn subtract(&mut self, bytes: u64) {
+    pub(super) fn subtract(&mut self, bytes: u64) {
         self.level.value.store(self.get() - bytes, Relaxed);
         if !self.level.is_listed.load(Relaxed) {
             self.list();

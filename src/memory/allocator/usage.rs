@@ -1,9 +1,9 @@
 //! What a device's memory is used for, as statistics, traces and errors tell it.
 
+use super::Allocator;
 use crate::error::{Error, ErrorKind};
-use crate::memory::allocator::Memory;
 
-impl Memory {
+impl Allocator {
     /// The bytes in use and the bytes cached.
     pub(crate) fn usage(&self) -> (u64, u64) {
         let cached = self.caches().iter().map(|cache| cache.cached()).sum();
@@ -13,23 +13,14 @@ impl Memory {
     /// Shows those in the trace, if one is running. Hold no cache's lock.
     #[inline]
     pub(crate) fn trace(&self) {
-        #[cold]
-        fn show(memory: &Memory) {
-            memory.context.recorder().inspect(|recorder| recorder.memory(|| memory.usage()));
-        }
-        if self.context.is_observed() {
-            show(self);
+        if self.context.tracer.is_recording() {
+            self.context.tracer.memory(|| self.usage());
         }
     }
 
     /// The most bytes that were in use, and the most that were cached.
     pub(crate) fn peaks(&self) -> (u64, u64) {
         (self.peak_in_use.get(), self.peak_cached.get())
-    }
-
-    /// The bytes that are pinned, and the most that were.
-    pub(crate) fn pinned(&self) -> (u64, u64) {
-        self.pinner.totals()
     }
 
     /// The largest live buffers, each with its label and place of allocation.
@@ -41,7 +32,7 @@ impl Memory {
     }
 
     #[cold]
-    pub(crate) fn out_of_memory(&self, requested: u64) -> Error {
+    pub(super) fn out_of_memory(&self, requested: u64) -> Error {
         let free = match self.context.driver.trim().and_then(|()| self.context.driver.memory_info())
         {
             Ok(info) => info.free,

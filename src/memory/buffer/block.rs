@@ -1,52 +1,93 @@
-//! A piece of memory with its history, and what becomes of it when its last owner is gone.
+//! A piece of memory with its history, and who owns it.
 
 use std::mem::ManuallyDrop;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::{self, Ordering::Acquire};
-
-use parking_lot::MutexGuard;
 
 use crate::backend::{Address, RawAccess};
-use crate::memory::allocator::Memory;
-use crate::memory::allocator::cache::Cache;
-use crate::memory::pinned::arena::Purpose;
-use crate::order::{Access, History, Resource};
+use crate::memory::Memory;
+use crate::order::{Access, History, Mode, Owner, Resource};
+use crate::process::deferred::Blocking;
 use crate::trace::Tag;
 
-/// Shared only between one buffer, or the chunks cut from it, and the graphs that touch it.
+/// It has at most one [`OwnedBlock`]. Graphs and its own parts may keep it alive beyond that.
 pub(crate) struct Block {
-    pub(crate) history: History,
+    pub(crate) resource: Resource,
     pub(crate) memory: Arc<Memory>,
     pub(crate) address: Address,
     pub(crate) bytes: usize,
     /// Host memory, which every device of the manager can reach.
     pub(crate) is_pinned: bool,
-    pub(crate) origin: Origin,
+    /// `None` once the memory has been taken back.
+    pub(in crate::memory) origin: Option<Arc<dyn Origin>>,
 }
 
-pub(crate) enum Origin {
-    /// The driver's pool, through this stream's cache.
-    Pool(Arc<Cache>),
-    Chunk(Arc<Block>),
-    Arena(Purpose),
-    /// Dropping the value frees the memory.
-    Owner(#[allow(dead_code)] Box<dyn Send + Sync>),
+/// Where a block's memory is from, and goes back to.
+pub(crate) trait Origin: Send + Sync {
+    /// The block's owner has let go of it, so it may be given to another.
+    fn recycle(&self, _block: Arc<Block>) {}
+
+    /// Nothing refers to the block any more, but work on it may be pending.
+    fn free(&self, block: &Block);
+
+    /// Whether [`free`](Self::free) can wait for that work.
+    fn blocking(&self) -> Blocking {
+        Blocking::Never
+    }
+
+    /// Whether a block's own parts can take this origin too.
+    fn is_part(&self) -> bool {
+        false
+    }
 }
 
 impl Block {
-    /// A block that is not from the driver's pool, and has not been used.
-    pub(crate) fn outside_pool(
+    /// A block that has not been used.
+    pub(in crate::memory) fn unused(
         memory: &Arc<Memory>,
-        (address, bytes): (Address, usize),
+        bytes: Range<Address>,
         is_pinned: bool,
-        origin: Origin,
+        origin: Arc<dyn Origin>,
         place: Option<&'static Location<'static>>,
     ) -> Arc<Self> {
+        let (address, bytes) = (bytes.start, bytes.len());
         let tag = place.map(|place| Arc::new(Tag::new(bytes, place)));
-        let history = History::new(memory.context.clone(), tag);
-        Arc::new(Self { history, memory: memory.clone(), address, bytes, is_pinned, origin })
+        let resource = Resource::new(memory.context.clone(), tag, History::default());
+        Arc::new(Self {
+            resource,
+            memory: memory.clone(),
+            address,
+            bytes,
+            is_pinned,
+            origin: Some(origin),
+        })
+    }
+
+    /// Some of this block's bytes, which are ordered on their own from here on.
+    pub(in crate::memory) fn part(
+        &self,
+        bytes: Range<usize>,
+        tag: Option<Arc<Tag>>,
+        origin: Arc<dyn Origin>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            resource: Resource::new(self.memory.context.clone(), tag, self.history().fork()),
+            memory: self.memory.clone(),
+            address: self.address + bytes.start,
+            bytes: bytes.len(),
+            is_pinned: self.is_pinned,
+            origin: Some(origin),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn history(&self) -> &History {
+        &self.resource.history
+    }
+
+    pub(super) fn blocking(&self) -> Blocking {
+        self.origin.as_ref().map_or(Blocking::Never, |origin| origin.blocking())
     }
 
     pub(crate) fn region(self: &Arc<Self>, bytes: usize) -> Region<'_> {
@@ -54,31 +95,22 @@ impl Block {
     }
 }
 
-impl Resource for Block {
+impl Owner for Block {
     #[inline]
-    fn history(&self) -> &History {
-        &self.history
+    fn resource(&self) -> &Resource {
+        &self.resource
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        match &self.origin {
-            Origin::Pool(cache) => cache.free(self),
-            Origin::Chunk(parent) => parent.history.merge(&self.history),
-            Origin::Arena(purpose) => {
-                self.memory.arena(*purpose).give_back(
-                    self.address,
-                    self.bytes,
-                    self.history.pending(true),
-                );
-            }
-            Origin::Owner(_) => self.history.drain(),
+        if let Some(origin) = &self.origin {
+            origin.free(self);
         }
     }
 }
 
-/// A buffer's hold on its block. If no graph shares the block, dropping this caches it.
+/// The one owner of a block. Dropping it offers the block for reuse.
 pub(crate) struct OwnedBlock(ManuallyDrop<Arc<Block>>);
 
 impl OwnedBlock {
@@ -88,7 +120,7 @@ impl OwnedBlock {
     }
 
     #[inline]
-    pub(crate) fn into_shared(self) -> Arc<Block> {
+    pub(in crate::memory) fn into_shared(self) -> Arc<Block> {
         // SAFETY: `self` is not dropped, so the block is taken once.
         unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }
     }
@@ -108,10 +140,8 @@ impl Drop for OwnedBlock {
     fn drop(&mut self) {
         // SAFETY: the block is taken once, here.
         let block = unsafe { ManuallyDrop::take(&mut self.0) };
-        // There are no weak references, so a count of one cannot rise again.
-        if let (Origin::Pool(cache), 1) = (&block.origin, Arc::strong_count(&block)) {
-            atomic::fence(Acquire);
-            cache.clone().recycle(block);
+        if let Some(origin) = block.origin.clone() {
+            origin.recycle(block);
         }
     }
 }
@@ -126,8 +156,9 @@ pub(crate) struct Region<'a> {
 
 impl<'a> Region<'a> {
     #[inline]
-    pub(crate) fn access(self, write: bool) -> Access<'a> {
-        Access::new(self.block, write).shared(self.block.is_pinned)
+    pub(crate) fn access(self, mode: Mode) -> Access<'a> {
+        Access::new(self.block, mode, self.address..self.address + self.bytes)
+            .shared(self.block.is_pinned)
     }
 
     #[inline]
@@ -138,11 +169,5 @@ impl<'a> Region<'a> {
     pub(crate) fn part(self, offset: usize, bytes: usize) -> Self {
         assert!(offset + bytes <= self.bytes);
         Self { address: self.address + offset, bytes, ..self }
-    }
-
-    /// Keeps replays out of a copy that takes several operations. Only a graph can reach a block
-    /// that is borrowed, so others need no lock.
-    pub(crate) fn lock_for_copy(self) -> Option<MutexGuard<'a, ()>> {
-        (Arc::strong_count(self.block) > 1).then(|| self.block.history.turn.lock())
     }
 }

@@ -5,10 +5,10 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
+use super::block::Region;
+use super::slice::DeviceSlice;
 use crate::backend::Operand;
 use crate::error::{Error, Result};
-use crate::memory::buffer::block::Region;
-use crate::memory::buffer::slice::DeviceSlice;
 use crate::process::entry::named;
 
 /// A batch of row-major matrices as they are stored, in elements, and whether they are seen transposed.

@@ -1,6 +1,14 @@
 //! Blocks of memory, the buffers that own them, and the slices and matrices that view them.
 
-pub(crate) mod block;
-pub(crate) mod matrix;
-pub(crate) mod owned;
-pub(crate) mod slice;
+mod block;
+mod matrix;
+mod origin;
+mod owned;
+mod slice;
+
+pub(crate) use self::block::{Block, Origin, OwnedBlock, Region};
+pub(crate) use self::matrix::Layout;
+pub use self::matrix::{Matrix, MatrixMut};
+pub(super) use self::origin::Part;
+pub use self::owned::DeviceBuffer;
+pub use self::slice::{DeviceSlice, DeviceView, DeviceViewMut};

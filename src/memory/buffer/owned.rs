@@ -9,9 +9,11 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use super::block::{Origin, OwnedBlock};
+use super::origin::Part;
+use super::slice::{DeviceSlice, Span};
 use crate::error::{Error, Rejected, Result};
-use crate::memory::buffer::block::{Block, Origin, OwnedBlock};
-use crate::memory::buffer::slice::{DeviceSlice, Span};
+use crate::order;
 use crate::process::entry::{self, api, named};
 use crate::trace::Tag;
 
@@ -66,37 +68,46 @@ impl<T: Pod> DeviceBuffer<T> {
     /// ordered on its own, so streams can work on different parts at the same time. The memory is
     /// freed with the last part.
     ///
-    /// This fails while a [`Graph`](crate::Graph) holds the buffer.
+    /// This fails while a [`Graph`](crate::Graph) holds the buffer, and once a capture in progress has
+    /// allocated or used it.
     #[track_caller]
     pub fn into_chunks(self, len: usize) -> Result<Vec<Self>, Rejected<Self>> {
         let place = Location::caller();
-        api("into_chunks", || self.chunks(len, place))
-            .map_err(|error| Rejected { error, value: self })
+        match api("into_chunks", || self.chunks(len, place)) {
+            // The chunks have the memory now, so it must not be offered for reuse.
+            Ok(chunks) => {
+                drop(self.into_block().into_shared());
+                Ok(chunks)
+            }
+            Err(error) => Err(Rejected { error, value: self }),
+        }
     }
 
     fn chunks(&self, len: usize, place: &'static Location<'static>) -> Result<Vec<Self>> {
-        let parent: &Arc<Block> = &self.span.block;
+        let whole = &*self.span.block;
         if len == 0 {
             return Err(Error::invalid("a chunk needs at least one element"));
-        } else if Arc::strong_count(parent) > 1 {
-            return Err(Error::in_use("a graph holds this buffer: drop it first"));
+        } else if order::is_captured_here(&whole.resource) {
+            return Err(Error::capture(
+                "it has allocated or used this buffer: cut it into chunks before the capture",
+            ));
+        } else if whole.resource.holds() > 0 {
+            return Err(Error::in_use(
+                "a graph holds this buffer, or a capture on another thread: drop the graph first",
+            ));
         }
         let (mut chunks, count) = (Vec::new(), self.len().div_ceil(len));
-        chunks
-            .try_reserve_exact(count)
-            .map_err(|cause| Error::exhausted(format!("{count} chunks: {cause}")))?;
+        chunks.try_reserve_exact(count).map_err(|cause| {
+            Error::exhausted(format!("{count} chunks: {cause}")).caused_by(cause)
+        })?;
+        // The chunks of a chunk are parts of the same block as it is, so that no chain builds up.
+        let origin = whole.origin.clone().filter(|origin| origin.is_part());
+        let origin = origin.unwrap_or_else(|| Arc::new(Part(whole.clone())) as Arc<dyn Origin>);
         chunks.extend((0..self.len()).step_by(len).map(|start| {
             let len = len.min(self.len() - start);
-            let bytes = len * size_of::<T>();
-            let block = Block {
-                history: parent.history.fork(Arc::new(Tag::new(bytes, place))),
-                memory: parent.memory.clone(),
-                address: parent.address + start * size_of::<T>(),
-                bytes,
-                is_pinned: parent.is_pinned,
-                origin: Origin::Chunk(parent.clone()),
-            };
-            Self::new(OwnedBlock::new(Arc::new(block)), len)
+            let bytes = start * size_of::<T>()..(start + len) * size_of::<T>();
+            let tag = Arc::new(Tag::new(bytes.len(), place));
+            Self::new(OwnedBlock::new(whole.part(bytes, Some(tag), origin.clone())), len)
         }));
         Ok(chunks)
     }
@@ -122,7 +133,8 @@ impl<T> Drop for DeviceBuffer<T> {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: the block is taken once, here.
-        entry::dispose(OwnedBlock::new(unsafe { ManuallyDrop::take(&mut self.span.block) }));
+        let block = OwnedBlock::new(unsafe { ManuallyDrop::take(&mut self.span.block) });
+        entry::dispose(block, |block| block.blocking());
     }
 }
 

@@ -8,27 +8,27 @@ use std::{fmt, ptr};
 
 use bytemuck::Pod;
 
+use super::block::{Block, Region};
 use crate::backend::Address;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::buffer::block::{Block, Region};
 use crate::process::entry::named;
 
 /// Elements of a block. Whether the reference to the block is counted is up to the holder.
-pub(crate) struct Span {
-    pub(crate) block: ManuallyDrop<Arc<Block>>,
-    pub(crate) address: Address,
-    pub(crate) len: usize,
+pub(super) struct Span {
+    pub(super) block: ManuallyDrop<Arc<Block>>,
+    pub(super) address: Address,
+    pub(super) len: usize,
 }
 
 impl Span {
     #[inline]
-    pub(crate) fn as_slice<T>(&self) -> &DeviceSlice<T> {
+    pub(super) fn as_slice<T>(&self) -> &DeviceSlice<T> {
         // SAFETY: a `DeviceSlice` is a `Span` followed by nothing.
         unsafe { &*(ptr::slice_from_raw_parts(ptr::from_ref(self), 0) as *const DeviceSlice<T>) }
     }
 
     #[inline]
-    pub(crate) fn as_mut_slice<T>(&mut self) -> &mut DeviceSlice<T> {
+    pub(super) fn as_mut_slice<T>(&mut self) -> &mut DeviceSlice<T> {
         // SAFETY: as above.
         unsafe {
             &mut *(ptr::slice_from_raw_parts_mut(ptr::from_mut(self), 0) as *mut DeviceSlice<T>)
@@ -83,29 +83,29 @@ impl<T: Pod> DeviceSlice<T> {
 
     /// The id of the device that the memory was allocated for.
     pub fn device_id(&self) -> u32 {
-        self.span.block.history.context.id()
+        self.span.block.resource.context.id()
     }
 
     /// Names the whole buffer in logs and errors.
     pub fn set_label(&self, label: &str) {
-        self.span.block.history.tag.iter().for_each(|tag| tag.label.set(label));
+        self.span.block.resource.tag.iter().for_each(|tag| tag.label.set(label));
     }
 
     /// The buffer's label, if it has one.
     pub fn label(&self) -> Option<String> {
-        self.span.block.history.tag.as_ref()?.label.get()
+        self.span.block.resource.tag.as_ref()?.label.get()
     }
 
     /// A view of the elements in `range`.
     #[track_caller]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<DeviceView<'_, T>> {
-        named("slice", || self.part(range).map(DeviceView::new))
+        named("slice", || self.part(range).map(|span| DeviceView::new(self, span)))
     }
 
     /// A writable view of the elements in `range`.
     #[track_caller]
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<DeviceViewMut<'_, T>> {
-        named("slice_mut", || self.part(range)).map(DeviceViewMut::new)
+        named("slice_mut", || self.part(range)).map(|span| DeviceViewMut::new(self, span))
     }
 
     /// Writable views of the elements before `middle` and of the rest.
@@ -116,21 +116,21 @@ impl<T: Pod> DeviceSlice<T> {
     ) -> Result<(DeviceViewMut<'_, T>, DeviceViewMut<'_, T>)> {
         let (front, back) =
             named("split_at_mut", || Ok((self.part(..middle)?, self.part(middle..)?)))?;
-        Ok((DeviceViewMut::new(front), DeviceViewMut::new(back)))
+        Ok((DeviceViewMut::new(self, front), DeviceViewMut::new(self, back)))
     }
 
     /// The same bytes as elements of `U`. They must be aligned for it, and a whole number of them.
     #[track_caller]
     pub fn cast<U: Pod>(&self) -> Result<DeviceView<'_, U>> {
         let len = named("cast", || self.len_as::<U>())?;
-        Ok(DeviceView::new(self.span.borrowed(self.span.address, len)))
+        Ok(DeviceView::new(self, self.span.borrowed(self.span.address, len)))
     }
 
     /// Like [`cast`](Self::cast), and writable.
     #[track_caller]
     pub fn cast_mut<U: Pod>(&mut self) -> Result<DeviceViewMut<'_, U>> {
         let len = named("cast_mut", || self.len_as::<U>())?;
-        Ok(DeviceViewMut::new(self.span.borrowed(self.span.address, len)))
+        Ok(DeviceViewMut::new(self, self.span.borrowed(self.span.address, len)))
     }
 
     #[inline]
@@ -142,7 +142,7 @@ impl<T: Pod> DeviceSlice<T> {
         }
     }
 
-    pub(crate) fn len_as<U>(&self) -> Result<usize> {
+    pub(super) fn len_as<U>(&self) -> Result<usize> {
         let Region { address, bytes, .. } = self.region();
         let (size, align) = (size_of::<U>(), align_of::<U>());
         if bytes.checked_rem(size) != Some(0) {
@@ -197,21 +197,29 @@ impl<T: Pod> fmt::Debug for DeviceSlice<T> {
 /// A borrowed part of a buffer.
 pub struct DeviceView<'a, T> {
     span: Span,
+    block: &'a Arc<Block>,
     borrow: PhantomData<&'a DeviceSlice<T>>,
 }
 
 /// A writable borrowed part of a buffer.
 pub struct DeviceViewMut<'a, T> {
     span: Span,
+    block: &'a Arc<Block>,
     borrow: PhantomData<&'a mut DeviceSlice<T>>,
 }
 
 macro_rules! view {
     ($($name:ident),*) => {$(
-        impl<T> $name<'_, T> {
+        impl<'a, T> $name<'a, T> {
             #[inline]
-            fn new(span: Span) -> Self {
-                Self { span, borrow: PhantomData }
+            fn new<U>(whole: &'a DeviceSlice<U>, span: Span) -> Self {
+                Self { span, block: &whole.span.block, borrow: PhantomData }
+            }
+
+            /// It lasts as long as the borrow of the buffer, and not just as long as the view.
+            #[inline]
+            pub(crate) fn into_region(self) -> Region<'a> {
+                Region { block: self.block, address: self.span.address, bytes: self.span.len * size_of::<T>() }
             }
         }
 

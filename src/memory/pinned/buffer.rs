@@ -8,12 +8,9 @@ use std::{fmt, ptr, slice};
 use bytemuck::Pod;
 
 use crate::error::Result;
-use crate::memory::allocator::Memory;
-use crate::memory::buffer::block::{Block, Origin, OwnedBlock, Region};
-use crate::memory::buffer::owned::DeviceBuffer;
-use crate::memory::buffer::slice::DeviceSlice;
-use crate::memory::byte_len;
-use crate::order::History;
+use crate::memory::buffer::{Block, DeviceBuffer, DeviceSlice, OwnedBlock, Region};
+use crate::memory::{Memory, byte_len};
+use crate::order::{self, HostGuard, Mode, Overwrite};
 use crate::process::entry::api;
 
 /// Host memory that devices copy to and from at full speed, without the host's help. It comes from
@@ -45,18 +42,12 @@ impl<T: Pod> PinnedBuffer<T> {
         place: &'static Location<'static>,
     ) -> Result<Self> {
         let bytes = byte_len::<T>(len)?;
-        let block = match memory.alloc_for_user(bytes, Some(place))? {
+        let block = match memory.pinned_for_user(bytes, Some(place))? {
             Some(block) => block,
             None => {
-                let pinned = memory.pinner.pin(bytes.max(1))?;
-                let range = (pinned.address(), bytes);
-                Block::outside_pool(
-                    memory,
-                    range,
-                    true,
-                    Origin::Owner(Box::new(pinned)),
-                    Some(place),
-                )
+                let slab = memory.pinned.pinner.pin(bytes.max(1))?;
+                let range = slab.address()..slab.address() + bytes;
+                Block::owned_by(slab, memory, range, true, place)
             }
         };
         // SAFETY: the block is ours, has `bytes` bytes, and no work uses it.
@@ -65,20 +56,25 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 
     /// Waits for queued writes, and lets the host read.
+    ///
+    /// In the closure of a capture that has written the buffer, this is an error.
     #[track_caller]
     pub fn read(&self) -> Result<PinnedReadGuard<'_, T>> {
         let region = self.region();
-        let access = api("read", || HostAccess::begin(region, false))?;
+        let access = api("read", || HostAccess::begin(region, Mode::Read))?;
         // SAFETY: no write is pending; the borrow keeps new ones out, and `access` keeps out replays.
         let values = unsafe { slice::from_raw_parts(region.address as *const T, self.len()) };
         Ok(PinnedReadGuard { values, _access: access })
     }
 
     /// Waits for all queued work on the buffer, and lets the host read and write.
+    ///
+    /// In the closure of a capture, this is an error if the capture has written the buffer or read all
+    /// of it. If it has read a part, changing that part makes the capture fail.
     #[track_caller]
     pub fn write(&mut self) -> Result<PinnedWriteGuard<'_, T>> {
         let region = self.0.region();
-        let access = api("write", || HostAccess::begin(region, true))?;
+        let access = api("write", || HostAccess::begin(region, Mode::ReadWrite))?;
         // SAFETY: no work is pending; the borrow keeps new work out, and `access` keeps out replays.
         let values = unsafe { slice::from_raw_parts_mut(region.address as *mut T, self.0.len()) };
         Ok(PinnedWriteGuard { values, _access: access })
@@ -105,22 +101,26 @@ impl<T: Pod> fmt::Debug for PinnedBuffer<T> {
     }
 }
 
-/// Refuses replays that touch the memory, as the borrow checker cannot see them.
-struct HostAccess<'a>(&'a History);
+/// Keeps graphs away from the memory, as the borrow checker cannot see them.
+struct HostAccess<'a> {
+    overwrite: Option<Box<Overwrite>>,
+    _guard: HostGuard<'a>,
+}
 
 impl<'a> HostAccess<'a> {
-    fn begin(region: Region<'a>, write: bool) -> Result<Self> {
-        let history = &region.block.history;
-        history.begin_host_access();
-        let access = Self(history);
-        history.wait(write)?;
-        Ok(access)
+    fn begin(region: Region<'a>, mode: Mode) -> Result<Self> {
+        let mut overwrite = order::check_host_access(&region.access(mode))?.map(Box::new);
+        let guard = region.block.resource.guard_for_host(mode.writes())?;
+        // SAFETY: the memory is pinned, no write of it is pending, and the user has no reference yet.
+        overwrite.iter_mut().for_each(|overwrite| unsafe { overwrite.start() });
+        Ok(Self { overwrite, _guard: guard })
     }
 }
 
 impl Drop for HostAccess<'_> {
     fn drop(&mut self) {
-        self.0.end_host_access();
+        // SAFETY: as above; the user's reference has ended.
+        self.overwrite.iter().for_each(|overwrite| unsafe { overwrite.end() });
     }
 }
 

@@ -8,22 +8,22 @@ use crate::backend::{Address, Pinned};
 use crate::context::Context;
 use crate::error::Result;
 
-pub(crate) struct Pinner {
-    pub(crate) context: Arc<Context>,
+pub(super) struct Pinner {
+    pub(super) context: Arc<Context>,
     /// The bytes that are pinned, and the most that were.
     totals: Mutex<(u64, u64)>,
 }
 
 impl Pinner {
-    pub(crate) fn new(context: Arc<Context>) -> Arc<Self> {
+    pub(super) fn new(context: Arc<Context>) -> Arc<Self> {
         Arc::new(Self { context, totals: Mutex::default() })
     }
 
-    pub(crate) fn totals(&self) -> (u64, u64) {
+    pub(super) fn totals(&self) -> (u64, u64) {
         *self.totals.lock()
     }
 
-    pub(crate) fn pin(self: &Arc<Self>, bytes: usize) -> Result<Slab> {
+    pub(super) fn pin(self: &Arc<Self>, bytes: usize) -> Result<Slab> {
         let memory = self.context.driver.alloc_pinned(bytes)?;
         let (now, peak) = &mut *self.totals.lock();
         *now += bytes as u64;
@@ -33,14 +33,14 @@ impl Pinner {
 }
 
 /// Memory that stays pinned until this is dropped.
-pub(crate) struct Slab {
+pub(super) struct Slab {
     memory: Box<dyn Pinned>,
-    pub(crate) bytes: usize,
+    pub(super) bytes: usize,
     pinner: Arc<Pinner>,
 }
 
 impl Slab {
-    pub(crate) fn address(&self) -> Address {
+    pub(super) fn address(&self) -> Address {
         self.memory.address()
     }
 }

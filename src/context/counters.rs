@@ -1,9 +1,19 @@
-//! Counts of the bytes that copies move.
+//! What a device counts of its work, for its statistics.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::backend::Route;
 
+/// Aligned so that writing them does not slow the reading of what lies beside them.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Counters {
+    pub(crate) copied: CopiedBytes,
+    /// The waits between streams that were inserted.
+    pub(crate) waits: AtomicU64,
+}
+
+/// The bytes that copies have moved, by route.
 #[derive(Default)]
 pub(crate) struct CopiedBytes([AtomicU64; Route::ALL.len()]);
 
