@@ -28,6 +28,8 @@ cases! {
         "s.copy(&mut a.slice_mut(..1)?, &a.slice(1..)?)?;"
     a_view_outlives_its_buffer "E0505"
         "let view = a.slice(..)?; drop(a); s.copy(&mut b, &view)?;"
+    a_view_that_was_passed_on_outlives_its_buffer "E0505"
+        "let work = s.enqueue().read_view(a.slice(..)?); drop(a); drop(work);"
     a_shared_view_is_written "E0596"
         "s.fill(&mut a.slice(..)?, 0.0)?;"
     slices_are_swapped_between_owners "E0277"

@@ -1,12 +1,14 @@
 //! Closures that stand in for kernels where the host runs them, and what such a closure sees.
 
 use std::cell::RefCell;
-use std::{fmt, slice};
+use std::{fmt, ptr, slice};
 
 use bytemuck::Pod;
 
+use super::ALIGNMENT;
 use super::launch::{Arguments, Grid, RawAccess};
 use crate::error::{Error, Result};
+use crate::process::HeapBytes;
 use crate::process::entry::named;
 
 pub(crate) type Closure = Box<dyn Fn(&HostCall<'_>) -> Result<()> + Send + Sync>;
@@ -17,13 +19,26 @@ pub struct HostCall<'a> {
     grid: Grid,
     args: &'a Arguments,
     lent: RefCell<Vec<usize>>,
+    /// For each alias, its position and a copy of its buffer, which may be lent out as written too.
+    aliases: Vec<(usize, HeapBytes, usize)>,
 }
 
 impl<'a> HostCall<'a> {
     /// # Safety
     /// While this lives, the buffers among `args` are valid, and written ones overlap nothing in use.
-    pub(super) unsafe fn new(grid: Grid, args: &'a Arguments) -> Self {
-        Self { grid, args, lent: RefCell::default() }
+    pub(super) unsafe fn new(grid: Grid, args: &'a Arguments) -> Result<Self> {
+        let copy = |(position, index)| {
+            let RawAccess { address, bytes, .. } =
+                *args.buffer(index).expect("an alias was checked");
+            let copy = HeapBytes::new(bytes, ALIGNMENT)?;
+            // SAFETY: the caller vouches for the buffer, and the copy is fresh and as long.
+            unsafe {
+                ptr::copy_nonoverlapping(address as *const u8, copy.address() as *mut u8, bytes)
+            };
+            Ok((position, copy, bytes))
+        };
+        let aliases = args.aliases().map(copy).collect::<Result<_>>()?;
+        Ok(Self { grid, args, lent: RefCell::default(), aliases })
     }
 
     /// The launch's blocks and threads.
@@ -31,7 +46,8 @@ impl<'a> HostCall<'a> {
         self.grid
     }
 
-    /// An argument that was named as read.
+    /// An argument that was named as read. One that was named with
+    /// [`same_as`](crate::kernel::Launch::same_as) has the values from before the launch.
     #[track_caller]
     pub fn read<T: Pod>(&self, index: usize) -> Result<&[T]> {
         named("read", || {
@@ -60,8 +76,7 @@ impl<'a> HostCall<'a> {
     #[track_caller]
     pub fn value<T: Pod>(&self, index: usize) -> Result<T> {
         named("value", || {
-            let argument = self.args.buffers().zip(self.args.bytes()).nth(index);
-            let bytes = argument.and_then(|(buffer, bytes)| buffer.is_none().then_some(bytes));
+            let bytes = self.args.value(index);
             bytes.and_then(|bytes| bytemuck::try_pod_read_unaligned(bytes).ok()).ok_or_else(|| {
                 Error::invalid(format!(
                     "argument {index} is not a value of {} bytes",
@@ -72,7 +87,10 @@ impl<'a> HostCall<'a> {
     }
 
     fn buffer<T>(&self, index: usize, write: bool) -> Result<(*mut T, usize)> {
-        let found = self.args.buffers().nth(index).flatten().filter(|access| access.write == write);
+        let alias = self.aliases.iter().find(|alias| alias.0 == index);
+        let alias = alias.map(|(_, copy, bytes)| RawAccess::read(copy.address(), *bytes));
+        let found =
+            self.args.buffer(index).copied().or(alias).filter(|access| access.write == write);
         let Some(RawAccess { address, bytes, .. }) = found else {
             let role = if write { "written" } else { "read" };
             return Err(Error::invalid(format!("argument {index} was not named as {role}")));

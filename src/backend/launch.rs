@@ -70,6 +70,8 @@ pub(crate) struct Arguments {
 enum Argument {
     Buffer(RawAccess),
     Value(Range<usize>),
+    /// Another pointer to the buffer that is the argument of this index.
+    Alias(usize),
 }
 
 impl Arguments {
@@ -84,25 +86,55 @@ impl Arguments {
         self.values.extend_from_slice(bytes);
     }
 
+    /// Check it with [`buffer`](Self::buffer) once all arguments are there.
+    pub(crate) fn push_alias(&mut self, index: usize) {
+        self.list.push(Argument::Alias(index));
+    }
+
+    /// The position of each alias, and the index that it names.
+    pub(crate) fn aliases(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.list.iter().enumerate().filter_map(|(position, argument)| match argument {
+            Argument::Alias(index) => Some((position, *index)),
+            _ => None,
+        })
+    }
+
+    /// What the argument of this index touches, if it is a buffer.
+    pub(crate) fn buffer(&self, index: usize) -> Option<&RawAccess> {
+        match self.list.get(index)? {
+            Argument::Buffer(access) => Some(access),
+            _ => None,
+        }
+    }
+
+    /// The bytes of the argument of this index, if it is a value.
+    pub(crate) fn value(&self, index: usize) -> Option<&[u8]> {
+        match self.list.get(index)? {
+            Argument::Value(range) => Some(&self.values[range.clone()]),
+            _ => None,
+        }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.list.len()
     }
 
     /// Each argument as the kernel receives it: a buffer's address, or a value's bytes.
     #[inline]
+    #[cfg(feature = "cuda")]
     pub(crate) fn bytes(&self) -> impl ExactSizeIterator<Item = &[u8]> {
         self.list.iter().map(|argument| match argument {
             Argument::Buffer(access) => bytemuck::bytes_of(&access.address),
             Argument::Value(range) => &self.values[range.clone()],
+            Argument::Alias(index) => {
+                bytemuck::bytes_of(&self.buffer(*index).expect("an alias was checked").address)
+            }
         })
     }
 
-    /// For each argument, what it touches if it is a buffer.
-    pub(crate) fn buffers(&self) -> impl Iterator<Item = Option<RawAccess>> {
-        self.list.iter().map(|argument| match argument {
-            Argument::Buffer(access) => Some(*access),
-            Argument::Value(_) => None,
-        })
+    /// What the buffers among the arguments touch.
+    pub(crate) fn buffers(&self) -> impl Iterator<Item = RawAccess> {
+        (0..self.len()).filter_map(|index| self.buffer(index).copied())
     }
 }
 

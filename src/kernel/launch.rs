@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use super::module::{Kernel, KernelCore};
 use crate::backend::{Grid, RawStream};
 use crate::error::{Error, Result};
-use crate::memory::DeviceSlice;
+use crate::memory::{DeviceSlice, DeviceView, DeviceViewMut};
 use crate::order::Operation;
 use crate::process::entry::api;
 use crate::stream::{Operands, Stream};
@@ -20,6 +20,7 @@ pub struct Launch<'a> {
     kernel: &'a Arc<KernelCore>,
     grid: Grid,
     operands: Operands<'a>,
+    has_aliases: bool,
 }
 
 impl Stream {
@@ -51,7 +52,13 @@ impl Stream {
     /// ```
     #[inline]
     pub fn launch<'a>(&'a self, kernel: &'a Kernel, grid: Grid) -> Launch<'a> {
-        Launch { stream: self, kernel: &kernel.0, grid, operands: Operands::default() }
+        Launch {
+            stream: self,
+            kernel: &kernel.0,
+            grid,
+            operands: Operands::default(),
+            has_aliases: false,
+        }
     }
 }
 
@@ -68,6 +75,55 @@ impl<'a> Launch<'a> {
     pub fn write<T: Pod>(&mut self, slice: &'a mut DeviceSlice<T>) -> &mut Self {
         self.operands.push(slice.region(), true);
         self
+    }
+
+    /// Like [`read`](Self::read), and takes the view itself, so that it needs no variable of its own.
+    #[inline]
+    pub fn read_view<T: Pod>(&mut self, view: DeviceView<'a, T>) -> &mut Self {
+        self.operands.push(view.into_region(), false);
+        self
+    }
+
+    /// Like [`write`](Self::write), and takes the view itself.
+    #[inline]
+    pub fn write_view<T: Pod>(&mut self, view: DeviceViewMut<'a, T>) -> &mut Self {
+        self.operands.push(view.into_region(), true);
+        self
+    }
+
+    /// The next argument is the same pointer as the argument of this `index`, counted from 0, and the
+    /// kernel only reads through it. That one is a buffer, and may come later. This is how a kernel
+    /// with an input and an output runs in place: `.same_as(1).write(&mut x)`.
+    pub fn same_as(&mut self, index: usize) -> &mut Self {
+        self.operands.arguments.push_alias(index);
+        self.has_aliases = true;
+        self
+    }
+
+    /// Ends a chain of calls with a launch that a variable can keep, to add to it or to run it later
+    /// or often. It takes the arguments with it.
+    ///
+    /// ```
+    /// # use gpu_device_manager::{Backend, Config, GpuDeviceManager};
+    /// # use gpu_device_manager::kernel::{Grid, Kernel};
+    /// # let gpu = GpuDeviceManager::new(Config::default().backend(Backend::Host));
+    /// # let stream = gpu.device(0)?.default_stream()?;
+    /// # let add = Kernel::from_closure(&stream.device(), "add", |call| {
+    /// #     Ok(call.write::<u32>(1)?[0] += call.read::<u32>(0)?[0])
+    /// # })?;
+    /// let (x, mut sum) = (stream.upload(&[1u32, 2])?, stream.alloc_zeroed::<u32>(1)?);
+    /// let mut launch = stream.launch(&add, Grid::linear(1)).read_view(x.slice(1..)?).build();
+    /// launch.write(&mut sum);
+    /// for _ in 0..3 {
+    ///     // SAFETY: these are the kernel's arguments.
+    ///     unsafe { launch.run() }?;
+    /// }
+    /// drop(launch);
+    /// assert_eq!(*stream.download(&sum)?.wait()?, [6]);
+    /// # Ok::<(), gpu_device_manager::Error>(())
+    /// ```
+    pub fn build(&mut self) -> Launch<'a> {
+        Launch { operands: std::mem::take(&mut self.operands), ..*self }
     }
 
     /// The next argument is `value`.
@@ -96,6 +152,14 @@ impl<'a> Launch<'a> {
             return Err(self.refusal());
         }
         let Operands { arguments, accesses } = &self.operands;
+        if self.has_aliases
+            && let Some((position, index)) =
+                arguments.aliases().find(|alias| arguments.buffer(alias.1).is_none())
+        {
+            return Err(Error::invalid(format!(
+                "{kernel}: argument {position} is the same as argument {index}, which was not named as read or written"
+            )));
+        }
         if self.grid.blocks.contains(&0) {
             return target.check(accesses);
         }

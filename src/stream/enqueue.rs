@@ -12,7 +12,7 @@ use super::Stream;
 use crate::backend::{Arguments, Driver, Grid, HostCall, Library, RawStream};
 use crate::error::Result;
 use crate::handles::Lease;
-use crate::memory::{DeviceSlice, OwnedBlock, Region, byte_len};
+use crate::memory::{DeviceSlice, DeviceView, DeviceViewMut, OwnedBlock, Region, byte_len};
 use crate::order::{Access, Mode, Operation};
 use crate::process::entry::{api, named};
 
@@ -79,6 +79,18 @@ impl<'a> Enqueue<'a> {
     /// The work writes `slice`, and may read it.
     pub fn write<T: Pod>(mut self, slice: &'a mut DeviceSlice<T>) -> Self {
         self.named.push(Named::Buffer(slice.region(), true));
+        self
+    }
+
+    /// Like [`read`](Self::read), and takes the view itself, so that it needs no variable of its own.
+    pub fn read_view<T: Pod>(mut self, view: DeviceView<'a, T>) -> Self {
+        self.named.push(Named::Buffer(view.into_region(), false));
+        self
+    }
+
+    /// Like [`write`](Self::write), and takes the view itself.
+    pub fn write_view<T: Pod>(mut self, view: DeviceViewMut<'a, T>) -> Self {
+        self.named.push(Named::Buffer(view.into_region(), true));
         self
     }
 
@@ -154,11 +166,8 @@ impl<'a> Enqueue<'a> {
                         handle.lend(raw, workspace.map(|workspace| workspace.raw_access(true)))?,
                     );
                 }
-                let pointers = arguments
-                    .buffers()
-                    .flatten()
-                    .map(|access| access.address as *mut c_void)
-                    .collect();
+                let pointers =
+                    arguments.buffers().map(|access| access.address as *mut c_void).collect();
                 Ok(issue(&Raw {
                     raw,
                     driver: &*timeline.context.driver,

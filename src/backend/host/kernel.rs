@@ -23,7 +23,7 @@ impl HostFunction {
     pub(super) unsafe fn run(&self, grid: Grid, args: &Arguments) -> Result<(), String> {
         // SAFETY: the caller vouches for the buffers.
         let call = unsafe { HostCall::new(grid, args) };
-        match entry::contain(|| self.0.1.get()(&call)) {
+        match entry::contain(|| call.and_then(|call| self.0.1.get()(&call))) {
             Ok(Ok(())) => Ok(()),
             Ok(Err(error)) => Err(format!("{} failed: {error}", self.name())),
             Err(message) => Err(format!("{} panicked: {message}", self.name())),

@@ -251,7 +251,7 @@ impl RawStream for HostStream {
 
     unsafe fn launch(&self, function: &dyn Function, grid: &Grid, args: &Arguments) -> Result<()> {
         let function = own::<HostFunction>(function);
-        let accesses: Vec<RawAccess> = args.buffers().flatten().collect();
+        let accesses: Vec<RawAccess> = args.buffers().collect();
         let (kernel, grid, args) = (function.clone(), *grid, args.clone());
         // SAFETY: the caller vouches for the arguments while this runs.
         self.submit("launch", function.name(), &accesses, move || unsafe {
