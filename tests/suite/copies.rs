@@ -201,3 +201,48 @@ fn a_strided_copy_takes_many_rows() {
         .unwrap();
     assert_same(&rig.get(&column), &counting(3 * LARGE).into_iter().step_by(3).collect::<Vec<_>>());
 }
+
+#[test]
+fn batches_of_matrices_are_copied_in_any_layout() {
+    let rig = Rig::new();
+    let mut random = fastrand::Rng::with_seed(4);
+    for case in 0..150 {
+        let unit = 1 << random.u32(..5);
+        let (batch, rows) = ([1, 3, 5, 300][random.usize(..4)], random.usize(1..4));
+        let columns = unit * random.usize(1..4);
+        // Each side's offset, row stride and batch stride: one after another, or side by side.
+        let [to, mut from] = [(); 2].map(|()| {
+            let [offset, gap, more] = [(); 3].map(|()| unit * random.usize(..2));
+            match random.bool() {
+                true => (offset, columns + gap, rows * (columns + gap) + more),
+                false => (offset, batch * (columns + gap) + more, columns + gap),
+            }
+        });
+        if random.u8(..4) == 0 {
+            from.2 = random.usize(..columns);
+        }
+        let at = |side: (usize, usize, usize), matrix, row| side.0 + row * side.1 + matrix * side.2;
+        let [dst_len, src_len] = [to, from].map(|side| at(side, batch - 1, rows - 1) + columns + 3);
+        let values: Vec<u8> = (0..src_len).map(|_| random.u8(1..)).collect();
+        let mut expected = vec![0; dst_len];
+        for (matrix, row) in (0..batch).flat_map(|matrix| (0..rows).map(move |row| (matrix, row))) {
+            expected[at(to, matrix, row)..][..columns]
+                .copy_from_slice(&values[at(from, matrix, row)..][..columns]);
+        }
+
+        let (mut dst, src) = (rig.filled(dst_len, 0u8), rig.stream.upload(&values).unwrap());
+        let [mut pinned_dst, mut pinned_src] =
+            [dst_len, src_len].map(|len| rig.device.alloc_pinned(len).unwrap());
+        pinned_src.write().unwrap().copy_from_slice(&values);
+        let dst = if random.u8(..3) == 0 { &mut *pinned_dst } else { &mut *dst };
+        let src = if random.u8(..3) == 0 { &*pinned_src } else { &*src };
+        let (mut written, read) = (dst.slice_mut(to.0..).unwrap(), src.slice(from.0..).unwrap());
+        let written = written.matrix_strided_mut(rows, columns, to.1).unwrap().batched(batch, to.2);
+        let read = read.matrix_strided(rows, columns, from.1).unwrap().batched(batch, from.2);
+        rig.stream.copy_matrix(written.unwrap(), read.unwrap()).unwrap();
+        assert!(
+            rig.get(dst) == expected,
+            "case {case}: {batch} of {rows}×{columns}, {from:?} to {to:?}"
+        );
+    }
+}

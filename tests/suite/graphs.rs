@@ -138,3 +138,14 @@ fn calls_that_a_capture_cannot_hold_are_refused_and_leave_it_intact() {
     graph.replay(&rig.stream).unwrap();
     assert_eq!(rig.get(&buffer), [1; 4]);
 }
+
+#[test]
+fn a_closure_ends_a_capture_with_an_error_of_its_own() {
+    let rig = Rig::new();
+    let failing = rig.stream.try_capture(|s| -> Result<u8, Box<dyn std::error::Error>> {
+        s.alloc_zeroed::<u8>(1)?;
+        Ok("many".parse()?)
+    });
+    assert!(failing.unwrap_err().is::<std::num::ParseIntError>());
+    assert_eq!(rig.device.stats().unwrap().in_use, 0);
+}

@@ -224,3 +224,29 @@ mod modules {
         );
     }
 }
+
+#[test]
+fn a_kernel_takes_one_buffer_as_its_input_and_its_output() {
+    let rig = Rig::new();
+    let (kernel, mut x) = (rig.add_kernel(), rig.stream.upload(&[1u32, 2, 3]).unwrap());
+    let (stream, grid) = (&rig.stream, Grid::linear(2));
+    let mut double = stream
+        .launch(&kernel, grid)
+        .same_as(1)
+        .write_view(x.slice_mut(1..).unwrap())
+        .value(2u32)
+        .build();
+    // SAFETY: these are the kernel's arguments, and each thread reads and writes only its own element.
+    (0..2).for_each(|_| unsafe { double.run() }.unwrap());
+    drop(double);
+    assert_eq!(rig.get(&x), [1, 8, 12]);
+    for index in [0, 2, 3] {
+        // SAFETY: it is refused.
+        let refused =
+            unsafe { stream.launch(&kernel, grid).same_as(index).write(&mut x).value(2u32).run() };
+        assert_fails(
+            refused,
+            &format!("argument 0 is the same as argument {index}, which was not named"),
+        );
+    }
+}

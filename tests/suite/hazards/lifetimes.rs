@@ -240,3 +240,31 @@ fn operands_come_from_different_devices_or_managers() {
     assert_fails(streams[2].copy(&mut b, &a), "the work is for device 2");
     assert_works(&streams[0]);
 }
+
+#[test]
+fn users_code_panics_with_a_value_whose_drop_panics() {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            std::panic::panic_any(Bomb);
+        }
+    }
+    struct Panicking(mpsc::Sender<()>);
+    impl std::task::Wake for Panicking {
+        fn wake(self: Arc<Self>) {
+            self.0.send(()).unwrap();
+            std::panic::panic_any(Bomb);
+        }
+    }
+    let rig = Rig::new();
+    let (gate, (sender, woken)) = (Gate::on(&rig.stream), mpsc::channel());
+    rig.stream.callback(|| std::panic::panic_any(Bomb)).unwrap();
+    let (mut first, waker) =
+        (Box::pin(rig.stream.into_future()), Arc::new(Panicking(sender)).into());
+    assert!(first.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+    gate.open();
+    woken.recv_timeout(PATIENCE).unwrap();
+    Gate::on(&rig.stream).open_soon();
+    pollster::block_on(rig.stream.into_future()).unwrap();
+    assert_works(&rig.stream);
+}

@@ -1,7 +1,10 @@
 //! Ways in which libraries like this one have broken for their users, each with the right result.
 
 mod captures;
+mod growth;
+mod immediate;
 mod lifetimes;
 mod numerics;
 mod process;
+mod stalls;
 mod threads;

@@ -220,3 +220,45 @@ fn a_copy_above_four_gibibytes() {
     rig.other().copy(&mut copy, &source).unwrap();
     assert!(rig.get(&copy) == values);
 }
+
+#[test]
+fn a_16_bit_result_is_rounded_once_in_every_layout() {
+    use gpu_device_manager::kernel::{Element, Gemm, bf16, f16, from_f32, scalar, to_f32};
+
+    /// Each entry is `a · b + beta · 1 + bias`. The larger sizes take several tiles of a second pass.
+    fn check<T: Element>(
+        rig: &Rig,
+        [a, b]: [[f32; 2]; 2],
+        (beta, bias): (f32, f32),
+        expected: f32,
+    ) {
+        let upload = |values: Vec<f32>| {
+            rig.stream.upload(&values.into_iter().map(from_f32::<T>).collect::<Vec<_>>()).unwrap()
+        };
+        let large = if rig.is_host() { 1 } else { 10 };
+        for (m, n, batch) in
+            [(1, 1, 1), (3, 5, 2), (230 * large, 210 * large, 2), (64, 64, 110 * large)]
+        {
+            for is_transposed in [false, true] {
+                let (left, right) = (upload(a.repeat(m)), upload(b.repeat(n)));
+                let (bias, mut c) = (upload(vec![bias; n]), upload(vec![1.0; batch * m * n]));
+                let out = if is_transposed {
+                    c.matrix_mut(n, m).map(|c| c.t())
+                } else {
+                    c.matrix_mut(m, n)
+                };
+                let out = out.unwrap().batched(batch, m * n).unwrap();
+                Gemm::new(left.matrix(m, 2).unwrap(), right.matrix(n, 2).unwrap().t(), out)
+                    .scale(scalar::<T>(1.0), scalar::<T>(beta))
+                    .bias(&bias)
+                    .run(&rig.stream)
+                    .unwrap();
+                assert_all(&rig.get(&c).into_iter().map(to_f32).collect::<Vec<_>>(), expected);
+            }
+        }
+    }
+    let rig = Rig::new();
+    check::<f16>(&rig, [[256.0, 0.0]; 2], (0.0, -32768.0), 32768.0);
+    check::<bf16>(&rig, [[16.0, 1.0]; 2], (0.0, -256.0), 1.0);
+    check::<bf16>(&rig, [[16.0, 1.0]; 2], (2.0, -256.0), 3.0);
+}

@@ -228,3 +228,67 @@ fn visible_devices_are_odd_and_threads_race_to_init() {
         child.run(case, &[("CUDA_VISIBLE_DEVICES", value)]);
     }
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn no_more_threads_can_be_started() {
+    let child = Child::running(|_| {
+        let gpu = host_manager(1);
+        let device = gpu.device(0).unwrap();
+        let stream = device.default_stream().unwrap();
+        assert_works(&stream);
+        // Each new thread asks for more stack than this leaves.
+        let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
+        let bytes = pages.split(' ').next().unwrap().parse::<u64>().unwrap() * 4096 + (256 << 20);
+        let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
+        // SAFETY: the limit is a live value.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
+
+        let idle = device.create_stream().unwrap();
+        let mut buffer = idle.alloc::<u8>(1).unwrap();
+        let error = idle.fill(&mut buffer, 1).unwrap_err();
+        assert!(error.to_string().contains("no stream thread"), "{error}");
+        assert!(std::error::Error::source(&error).unwrap().is::<std::io::Error>());
+        stream.fill(&mut buffer, 2).unwrap();
+        stream.callback(move || drop((idle, buffer))).unwrap();
+        stream.synchronize().unwrap();
+        drop(device.create_stream().unwrap());
+        device.trim().unwrap();
+        assert_works(&stream);
+        assert_eq!(device.stats().unwrap().streams, 1);
+        gpu.release_device().unwrap();
+    });
+    child.run("", &[("RUST_MIN_STACK", "1073741824")]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_long_wait_leaves_the_core_to_others() {
+    /// The share of `wait`'s time for which this thread ran.
+    fn busy(wait: impl FnOnce()) -> f64 {
+        let running = || {
+            let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+            // SAFETY: `time` is writable.
+            unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+            time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+        };
+        let (before, start) = (running(), std::time::Instant::now());
+        wait();
+        (running() - before) / start.elapsed().as_secs_f64()
+    }
+    let rig = Rig::new();
+    let mut x = rig.filled(4, 0u8);
+    let waits: [&dyn Fn(&DeviceBuffer<u8>); 4] = [
+        &|_| rig.stream.synchronize().unwrap(),
+        &|_| rig.device.synchronize().unwrap(),
+        &|x| _ = rig.stream.download(x).unwrap().wait().unwrap(),
+        &|x| _ = rig.get(x),
+    ];
+    for (index, wait) in waits.into_iter().enumerate() {
+        rig.stream.callback(|| thread::sleep(std::time::Duration::from_millis(500))).unwrap();
+        rig.stream.fill(&mut x, 1).unwrap();
+        let share = busy(|| wait(&x));
+        println!("wait {index} ran for {share:.3} of its time");
+        assert!(share < 0.25);
+    }
+}
