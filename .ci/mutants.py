@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Shows that the random programs notice a missing wait.
+"""Shows that the random programs notice a missing wait or check.
 
-Removes each kind of wait in turn from a copy of the repository, and runs the quick batch on it.
+Breaks one rule at a time in a copy of the repository, and runs the quick batches on it.
 Exits non-zero if a mutant survives, does not build, or no longer applies. Arguments choose mutants
 by a part of their names.
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 CARGO_TEST = ["cargo", "test", "--test", "simulation"]
-BATCH = "random::quick_batch_in_checking_mode"
+BATCHES = ["random::quick_batch_in_checking_mode", "random::quick_batch_on_the_default_backend"]
 
 
 @dataclass(frozen=True)
@@ -29,32 +29,46 @@ class Edit:
     new: str
 
 
+HISTORY = "src/order/history.rs"
+
+
 def skip_conflict(reason: str) -> list[Edit]:
     old = "wait(point, reason);"
-    return [Edit("src/order/history.rs", old, f'if reason != "{reason}" {{ {old} }}')]
+    return [Edit(HISTORY, old, f'if reason != "{reason}" {{ {old} }}')]
 
 
 MUTANTS: dict[str, list[Edit]] = {
-    "read after write": skip_conflict("read after write"),
-    "write after read": skip_conflict("write after read"),
-    "write after write": skip_conflict("write after write"),
-    "before reusing a block": [
-        Edit(
-            "src/order/history.rs",
-            "impl History {",
-            "impl History { pub(crate) fn clear(&self) { *self.uses.lock() = Uses::default(); }",
-        ),
-        Edit(
-            "src/memory/allocator/cache.rs",
-            'self.timeline.sequence(Operation::named(&"reuse"), &mut [Access::new(&block, true)])?;',
-            "block.history.clear();",
-        ),
+    "no wait for a read after a write": skip_conflict("read after write"),
+    "no wait for a write after a read": skip_conflict("write after read"),
+    "no wait for a write after a write": skip_conflict("write after write"),
+    "a repeated read is not entered": [Edit(HISTORY, "=> read.count = count,", "=> {}")],
+    "a repeated write is not entered": [Edit(HISTORY, "=> last.count = count,", "=> {}")],
+    "a write after an own read is not entered": [Edit(HISTORY, "last.count = count;", "")],
+    "no wait before reusing a block": [
+        Edit(HISTORY, "let is_kept = |point", "elsewhere.clear(); let is_kept = |point"),
     ],
-    "before reusing a pinned slot": [
-        Edit("src/memory/pinned/arena.rs", "match pending.is_empty() {", "match true {"),
+    "no wait before freeing a block": [
+        Edit("src/memory/allocator/mod.rs", "self.frees.push(", "uses.clear(); self.frees.push("),
     ],
-    "around a replay": [
-        Edit("src/graph/mod.rs", ".chain(held)", ".chain(held.take(0))"),
+    "no wait before reusing a pinned slot": [
+        Edit("src/memory/pinned/arena.rs", ".push(uses,", ".push(Default::default(),"),
+    ],
+    "no wait around a replay": [
+        Edit("src/graph/mod.rs", ".chain(captured.accesses())", ".chain(None)"),
+    ],
+    "the host overtakes a capture": [
+        Edit("src/order/immediate.rs", "if entry::noted_call().is_some() {", "if false {"),
+    ],
+    "an outside stream overtakes a capture": [
+        Edit("src/order/target.rs", "immediate::check_work(accesses)", "immediate::check_work(&[])"),
+    ],
+    "a full queue keeps its buffers locked": [
+        Edit(
+            "src/order/submit.rs",
+            "let result = work(",
+            "let _held: Vec<_> = distinct(accesses).map(|(r, _)| r.history.lock()).collect();"
+            "let result = work(",
+        ),
     ],
 }
 
@@ -62,13 +76,16 @@ MUTANTS: dict[str, list[Edit]] = {
 def run_batch(copy: Path) -> tuple[str, str]:
     """Gives "passed", "caught" or "broken", and the line of output that says why."""
     env = {**os.environ, "CARGO_TARGET_DIR": str(copy / "target"), "CARGO_PROFILE_DEV_DEBUG": "0"}
-    command = [*CARGO_TEST, "--", "--exact", BATCH, "--nocapture"]
-    done = subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True, check=False)
-    if failure := re.search(r"^seed \d+ fails: .*", done.stderr, re.MULTILINE):
-        return "caught", failure[0]
-    if done.returncode == 0 and "1 passed" in done.stdout:
-        return "passed", ""
-    return "broken", (done.stdout + done.stderr)[-2000:]
+    for batch in BATCHES:
+        command = [*CARGO_TEST, "--", "--exact", batch, "--nocapture"]
+        done = subprocess.run(
+            command, cwd=copy, env=env, capture_output=True, text=True, check=False
+        )
+        if failure := re.search(r"^seed \d+ fails: .*", done.stderr, re.MULTILINE):
+            return "caught", failure[0]
+        if done.returncode != 0 or "1 passed" not in done.stdout:
+            return "broken", (done.stdout + done.stderr)[-2000:]
+    return "passed", ""
 
 
 def try_mutant(copy: Path, edits: list[Edit]) -> tuple[str, str]:
@@ -101,7 +118,7 @@ def main(filters: list[str]) -> int:
         caught = 0
         for name in names:
             outcome, detail = try_mutant(copy, MUTANTS[name])
-            print(f"{outcome:8} no wait {name:28} {detail}", flush=True)
+            print(f"{outcome:8} {name:42} {detail}", flush=True)
             caught += outcome == "caught"
     print(f"{caught} of {len(names)} mutants caught")
     return int(caught < len(names))

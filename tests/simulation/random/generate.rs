@@ -68,6 +68,14 @@ impl Generator {
                 let threads = 0..self.random.usize(2..4);
                 Op::Threads { bodies: threads.map(|_| self.body(4..16, Self::any)).collect() }
             }
+            // A GPU runs all callbacks on one thread and shares its queues among streams, in checking
+            // mode a gate takes long, and under a limit unrelated work may need the stalled memory.
+            200..400 if self.setup.target == Target::Host && self.setup.memory_limit.is_none() => {
+                let mut unrelated = self.body(8..30, Self::any);
+                unrelated.retain(|op| !matches!(op, Op::Trim { .. }));
+                let bodies = [self.body(0..12, Self::any), unrelated];
+                Op::Gated { on: self.pick(), floods: self.random.u8(..4) == 0, bodies }
+            }
             _ => self.any(),
         }
     }
@@ -98,7 +106,7 @@ impl Generator {
             53..56 => Op::WaitEvent { on, event: which },
             56 => Op::ReachEvent { event: which, wait: self.wait() },
             57..59 => Op::Synchronize { on, wait: self.wait() },
-            59..66 => Op::Capture { on, body: self.body(1..8, Self::capturable) },
+            59..66 => Op::Capture { on, body: self.body(1..10, Self::in_capture) },
             66..82 => Op::Replay { on, graph: which },
             82..84 => Op::DropGraph { graph: which },
             84 if !is_gpu || self.random.u8(..8) == 0 => Op::Trim { on },
@@ -107,6 +115,19 @@ impl Generator {
             116 => {
                 Op::Pipeline { on, reader: which, len: self.len(), count: self.random.u8(5..10) }
             }
+            _ => self.capturable(),
+        }
+    }
+
+    fn in_capture(&mut self) -> Op {
+        let ([which, salt], view) = ([0; 2].map(|_| self.pick()), self.view());
+        match self.random.u8(..40) {
+            0..3 => Op::UploadBlocking { dst: view, salt },
+            3..5 => Op::DownloadBlocking { src: view },
+            5 => Op::ReadPinned { buffer: which },
+            6 => Op::WritePinned { buffer: which, salt },
+            7 => Op::Outside { body: vec![Op::Download { on: which, src: view }] },
+            8..11 => Op::Outside { body: self.body(1..3, Self::capturable) },
             _ => self.capturable(),
         }
     }

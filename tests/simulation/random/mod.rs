@@ -9,11 +9,13 @@
 //! ```
 
 mod buffers;
+mod capture;
 mod generate;
 mod model;
 mod program;
 mod rig;
 mod shrink;
+mod threads;
 mod work;
 mod world;
 

@@ -39,6 +39,16 @@ impl Part {
         Arc::strong_count(&self.values) > 1
     }
 
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let (start, end) =
+            (self.range.start.max(other.range.start), self.range.end.min(other.range.end));
+        Arc::ptr_eq(&self.values, &other.values) && start < end
+    }
+
+    fn first(&self, len: usize) -> Self {
+        self.slice(0..len.min(self.range.len()))
+    }
+
     fn update(&self, change: impl FnOnce(&mut [f32])) {
         change(&mut self.values.lock().unwrap()[self.range.clone()]);
     }
@@ -54,6 +64,51 @@ pub enum Effect {
 }
 
 impl Effect {
+    /// The views that the operation was given.
+    pub fn named(&self) -> Vec<&Part> {
+        match self {
+            Self::Set { dst, .. } => vec![dst],
+            Self::Copy { dst, src }
+            | Self::CopyMatrix { dst, src, .. }
+            | Self::Mix { dst, src, .. } => vec![dst, src],
+            Self::Gemm { c, a, b, .. } => vec![c, a, b],
+        }
+    }
+
+    /// How many elements, from the first, it writes for certain.
+    fn len(&self) -> usize {
+        match self {
+            Self::Set { values, .. } => values.iter().take_while(|value| !value.is_nan()).count(),
+            Self::Copy { dst, src } | Self::Mix { dst, src, .. } => {
+                dst.range.len().min(src.range.len())
+            }
+            Self::CopyMatrix { rows, columns, .. } => rows.min(&1) * columns,
+            Self::Gemm { product: Product { shape: [m, n, _], .. }, .. } => m * n,
+        }
+    }
+
+    pub fn written(&self) -> Part {
+        self.named()[0].first(self.len())
+    }
+
+    /// What it reads for certain.
+    pub fn read(&self) -> Vec<Part> {
+        match self {
+            _ if self.len() == 0 => Vec::new(),
+            Self::Set { .. } => Vec::new(),
+            Self::Copy { src, .. } | Self::CopyMatrix { src, .. } => vec![src.first(self.len())],
+            Self::Mix { src, .. } => vec![src.first(self.len()), self.written()],
+            Self::Gemm { a, b, c, product: Product { shape: [m, n, k], beta, .. } } => {
+                vec![a.first(m * k), b.first(k * n), c.first(if *beta == 0.0 { 0 } else { m * n })]
+            }
+        }
+    }
+
+    /// Whether all that it does is make `part` unspecified, as an allocation does.
+    pub fn only_forgets(&self, part: &Part) -> bool {
+        matches!(self, Self::Set { dst, .. } if self.len() == 0 && dst.overlaps(part) && dst.range == part.range)
+    }
+
     pub fn apply(&self) {
         match self {
             Self::Set { dst, values } => dst.update(|dst| copy(dst, values)),

@@ -198,6 +198,10 @@ pub enum Op {
         on: u8,
         body: Vec<Op>,
     },
+    /// In a capture, operations on the streams outside it.
+    Outside {
+        body: Vec<Op>,
+    },
     Replay {
         on: u8,
         graph: u8,
@@ -210,6 +214,14 @@ pub enum Op {
     /// other buffers.
     Threads {
         bodies: Vec<Vec<Op>>,
+    },
+    /// A stream is stalled at a gate. One thread goes on with the first body, and may then fill that
+    /// stream's queue with reads of a buffer. Before the gate opens, another thread has to finish the
+    /// second body, which shares only that buffer, and to get the downloads and events from before.
+    Gated {
+        on: u8,
+        floods: bool,
+        bodies: [Vec<Op>; 2],
     },
     /// A producer that runs ahead: `count` times, it fills a new buffer, has `reader` download it, and
     /// drops it.
@@ -228,8 +240,9 @@ pub enum Op {
 impl Op {
     pub fn bodies_mut(&mut self) -> &mut [Vec<Op>] {
         match self {
-            Op::Capture { body, .. } => std::slice::from_mut(body),
+            Op::Capture { body, .. } | Op::Outside { body } => std::slice::from_mut(body),
             Op::Threads { bodies } => bodies,
+            Op::Gated { bodies, .. } => bodies,
             _ => &mut [],
         }
     }
@@ -252,6 +265,16 @@ fn list(f: &mut fmt::Formatter<'_>, ops: &[Op], indent: usize) -> fmt::Result {
             writeln!(f, "{:indent$}Thread {index}:", "")?;
             list(f, body, indent + 2)
         }),
+        Op::Outside { body } => {
+            writeln!(f, "{:indent$}Outside the capture:", "")?;
+            list(f, body, indent + 2)
+        }
+        Op::Gated { on, floods, bodies } => {
+            bodies.iter().zip(["Behind", "Beside"]).try_for_each(|(body, place)| {
+                writeln!(f, "{:indent$}{place} a gate on {on} (floods: {floods}):", "")?;
+                list(f, body, indent + 2)
+            })
+        }
         op => writeln!(f, "{:indent$}{op:?}", ""),
     })
 }

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::{hint, mem, panic, thread};
+use std::{hint, mem};
 
 use gpu_device_manager::kernel::Grid;
-use gpu_device_manager::{Download, ErrorKind, Event, Graph, Result, Stream};
+use gpu_device_manager::{Download, ErrorKind, Event, Result, Stream};
 
 use super::buffers::{Buffer, Buffers, Destination, Place, Source, Storage, choose};
+use super::capture::{Capturing, Immediate, Recorded};
 use super::model::{Effect, Part, UNSPECIFIED, pattern, verify};
 use super::program::{Contents, Op, View, Wait};
 use super::rig::{Open, Rig};
@@ -21,32 +22,25 @@ pub fn run(rig: &Rig, ops: &[Op]) -> Result<()> {
 }
 
 #[derive(Default)]
-struct Callbacks {
+pub struct Callbacks {
     queued: AtomicUsize,
     called: AtomicUsize,
 }
 
-struct Recorded {
-    graph: Graph,
-    device: u32,
-    effects: Vec<Effect>,
-}
-
 /// What one thread of a program holds.
-struct World<'a> {
-    rig: &'a Rig,
-    devices: Arc<[Open]>,
+pub struct World<'a> {
+    pub rig: &'a Rig,
+    pub devices: Arc<[Open]>,
     /// Never empty. During a capture, its branches.
-    streams: Vec<Stream>,
-    buffers: Buffers<'a>,
-    downloads: Vec<(Download<f32>, Vec<f32>)>,
-    events: Vec<Event>,
-    graphs: Vec<Recorded>,
-    callbacks: Arc<Callbacks>,
-    /// The effects of the capture that is under way.
-    recording: Option<Vec<Effect>>,
+    pub streams: Vec<Stream>,
+    pub buffers: Buffers<'a>,
+    pub downloads: Vec<(Download<f32>, Vec<f32>)>,
+    pub events: Vec<Event>,
+    pub graphs: Vec<Recorded>,
+    pub callbacks: Arc<Callbacks>,
+    pub capturing: Option<Capturing>,
     /// Buffers from before a release, to be dropped with everything else.
-    stale: Vec<Buffer>,
+    pub stale: Vec<Buffer>,
 }
 
 fn pick<T>(items: &[T], number: u8) -> Option<&T> {
@@ -65,7 +59,7 @@ fn poll(is_done: impl Fn() -> Result<bool>) -> Result<()> {
 }
 
 impl<'a> World<'a> {
-    fn new(rig: &'a Rig) -> Result<Self> {
+    pub fn new(rig: &'a Rig) -> Result<Self> {
         Ok(Self {
             rig,
             devices: rig.devices()?,
@@ -75,13 +69,13 @@ impl<'a> World<'a> {
             events: Vec::new(),
             graphs: Vec::new(),
             callbacks: Arc::default(),
-            recording: None,
+            capturing: None,
             stale: Vec::new(),
         })
     }
 
     /// Under a memory limit an operation may find no memory, and must then have no effect.
-    fn run(&mut self, ops: &[Op]) -> Result<()> {
+    pub fn run(&mut self, ops: &[Op]) -> Result<()> {
         let is_limited = self.rig.setup.memory_limit.is_some();
         ops.iter().try_for_each(|op| match self.step(op) {
             Err(error) if is_limited && matches!(error.kind(), ErrorKind::OutOfMemory { .. }) => {
@@ -92,15 +86,20 @@ impl<'a> World<'a> {
     }
 
     fn finish(mut self) -> Result<()> {
-        for buffer in &self.buffers.own {
-            self.read_back((buffer.slice(..)?, buffer.model.clone()))?;
-        }
+        self.read_all_back()?;
         self.devices.iter().try_for_each(|open| open.device.synchronize())?;
         self.verify_finished()
     }
 
+    pub fn read_all_back(&self) -> Result<()> {
+        self.buffers
+            .own
+            .iter()
+            .try_for_each(|buffer| self.read_back((buffer.slice(..)?, buffer.model.clone())))
+    }
+
     /// Checks what must hold once all work is done.
-    fn verify_finished(&mut self) -> Result<()> {
+    pub fn verify_finished(&mut self) -> Result<()> {
         assert_eq!(self.callbacks.called.load(SeqCst), self.callbacks.queued.load(SeqCst));
         for (download, expected) in self.downloads.drain(..) {
             assert!(download.is_done()?, "a download outlasted its stream's work");
@@ -109,7 +108,7 @@ impl<'a> World<'a> {
         Ok(())
     }
 
-    fn stream(&self, number: u8) -> Stream {
+    pub fn stream(&self, number: u8) -> Stream {
         pick(&self.streams, number).unwrap().clone()
     }
 
@@ -118,9 +117,9 @@ impl<'a> World<'a> {
     }
 
     fn apply(&mut self, effect: Option<Effect>) {
-        match &mut self.recording {
-            Some(effects) => effects.extend(effect),
-            None => effect.iter().for_each(Effect::apply),
+        match &mut self.capturing {
+            Some(capturing) if !capturing.is_outside => capturing.effects.extend(effect),
+            _ => effect.iter().for_each(Effect::apply),
         }
     }
 
@@ -134,9 +133,13 @@ impl<'a> World<'a> {
     ) -> Result<()> {
         let stream = self.stream(on);
         let near = Place::Near(stream.device().id());
-        let work = |dst: Destination<'_>, sources: [Source<'_>; N]| work(&stream, dst, sources);
+        let work = |dst: Destination<'_>, sources: [Source<'_>; N]| {
+            let parts =
+                sources.iter().map(|source| source.1.clone()).chain([dst.1.clone()]).collect();
+            Capturing::judge_work(self.capturing.as_ref(), parts, work(&stream, dst, sources))
+        };
         let effect = self.buffers.with_operands((near, dst), (near, sources), work)?;
-        self.apply(effect);
+        self.apply(effect.flatten());
         Ok(())
     }
 
@@ -166,16 +169,26 @@ impl<'a> World<'a> {
                 let (dst, none) = ((Place::Anywhere, dst), (Place::Anywhere, []));
                 let effect = self.buffers.with_operands(dst, none, |(mut to, dst), []| {
                     let values = pattern(to.len(), salt);
-                    rig.gpu.copy_host_mem_to_device(&mut to, &values)?;
-                    Ok(Effect::Set { dst, values })
+                    let done = rig.gpu.copy_host_mem_to_device(&mut to, &values);
+                    let done =
+                        Capturing::judge(self.capturing.as_ref(), Immediate::Write, &dst, done)?;
+                    Ok(done.map(|()| (dst, values)))
                 })?;
-                self.apply(effect);
+                if let Some((dst, values)) = effect.flatten() {
+                    self.write_at_once(dst, values);
+                }
             }
             Op::Download { on, src } => {
                 let stream = self.stream(on);
                 let near = Place::Near(stream.device().id());
                 if let Some((src, model)) = self.buffers.source(near, src)? {
-                    self.downloads.push((stream.download(&src)?, model.get()));
+                    let started = Capturing::judge(
+                        self.capturing.as_ref(),
+                        Immediate::Read,
+                        &model,
+                        stream.download(&src),
+                    )?;
+                    self.downloads.extend(started.map(|download| (download, model.get())));
                 }
             }
             Op::DownloadBlocking { src } => {
@@ -198,7 +211,13 @@ impl<'a> World<'a> {
                 if let Some(Buffer { storage: Storage::Pinned(pinned), model }) =
                     self.buffers.get(Place::Pinned, buffer)
                 {
-                    verify(&pinned.read()?, &model.get());
+                    let guard = Capturing::judge(
+                        self.capturing.as_ref(),
+                        Immediate::Read,
+                        model,
+                        pinned.read(),
+                    )?;
+                    guard.inspect(|values| verify(values, &model.get()));
                 }
             }
             Op::WritePinned { buffer, salt } => {
@@ -206,8 +225,16 @@ impl<'a> World<'a> {
                     self.buffers.get_mut(Place::Pinned, buffer)
                 {
                     let values = pattern(pinned.len(), salt);
-                    pinned.write()?.copy_from_slice(&values);
-                    Effect::Set { dst: model.clone(), values }.apply();
+                    let guard = Capturing::judge(
+                        self.capturing.as_ref(),
+                        Immediate::Guard,
+                        model,
+                        pinned.write(),
+                    )?;
+                    if guard.map(|mut guard| guard.copy_from_slice(&values)).is_some() {
+                        let dst = model.clone();
+                        self.write_at_once(dst, values);
+                    }
                 }
             }
 
@@ -295,10 +322,12 @@ impl<'a> World<'a> {
             },
 
             Op::Capture { on, ref body } => self.capture(on, body)?,
+            Op::Outside { ref body } => self.outside(body)?,
             Op::Replay { on, graph } => self.replay(on, graph)?,
             Op::DropGraph { graph } => drop(take(&mut self.graphs, graph)),
 
             Op::Threads { ref bodies } => self.threads(bodies)?,
+            Op::Gated { on, floods, ref bodies } => self.gated(on, floods, bodies)?,
             Op::Pipeline { on, reader, len, count } => self.pipeline(on, reader, len, count)?,
             Op::Trim { on } => self.stream(on).device().trim()?,
             Op::Release => self.release()?,
@@ -317,6 +346,7 @@ impl<'a> World<'a> {
             }
         };
         let model = Part::new(vec![UNSPECIFIED; len]);
+        self.capturing.iter_mut().for_each(|capturing| capturing.allocated(&model));
         self.apply(Some(Effect::Set { dst: model.clone(), values }));
         self.buffers.own.push(Buffer { storage: Storage::Device(buffer), model });
         Ok(())
@@ -355,77 +385,11 @@ impl<'a> World<'a> {
         Ok(())
     }
 
-    fn read_back(&self, (src, model): Source<'_>) -> Result<()> {
+    pub fn read_back(&self, (src, model): Source<'_>) -> Result<()> {
         let mut values = vec![0.0; src.len()];
-        self.rig.gpu.copy_device_mem_to_host(&mut values, &src)?;
-        verify(&values, &model.get());
-        Ok(())
-    }
-
-    fn capture(&mut self, on: u8, body: &[Op]) -> Result<()> {
-        let (stream, live) = (self.stream(on), mem::take(&mut self.streams));
-        self.recording = Some(Vec::new());
-        let captured = stream.capture(|origin| {
-            self.streams.push(origin.clone());
-            self.run(body)?;
-            self.streams[1..].iter().try_for_each(|fork| origin.join(fork))
-        });
-        self.streams = live;
-        let effects = self.recording.take().unwrap();
-        self.graphs.push(Recorded { graph: captured?.0, device: stream.device().id(), effects });
-        Ok(())
-    }
-
-    fn replay(&self, on: u8, graph: u8) -> Result<()> {
-        let stream = self.stream(on);
-        let fits = |recorded: &Recorded| recorded.device == stream.device().id();
-        let Some(index) = choose(self.graphs.iter(), graph, fits) else { return Ok(()) };
-        // Another thread's guard on a shared pinned buffer refuses the replay.
-        let may_be_guarded = self.buffers.shared.iter().any(Buffer::is_pinned);
-        match self.graphs[index].graph.replay(&stream) {
-            Err(error) if may_be_guarded && matches!(error.kind(), ErrorKind::InUse { .. }) => {
-                Ok(())
-            }
-            result => result.map(|()| self.graphs[index].effects.iter().for_each(Effect::apply)),
-        }
-    }
-
-    fn threads(&mut self, bodies: &[Vec<Op>]) -> Result<()> {
-        let mut shared = Vec::new();
-        let mut hands: Vec<Vec<Buffer>> = bodies.iter().map(|_| Vec::new()).collect();
-        for (index, buffer) in self.buffers.own.drain(..).enumerate() {
-            match index % 3 {
-                0 => shared.push(buffer),
-                _ => hands[(index - index / 3) % bodies.len()].push(buffer),
-            }
-        }
-        let (rig, streams, events, callbacks) =
-            (self.rig, &self.streams, &self.events, &self.callbacks);
-        let play = |own, body: &[Op]| -> Result<_> {
-            let mut world = World {
-                streams: streams.clone(),
-                buffers: Buffers { own, shared: &shared },
-                events: events.clone(),
-                callbacks: callbacks.clone(),
-                ..World::new(rig)?
-            };
-            world.run(body)?;
-            Ok((world.buffers.own, world.downloads, world.graphs))
-        };
-        let outcomes: Vec<_> = thread::scope(|scope| {
-            let spawn = |(own, body): (_, &'_ Vec<Op>)| {
-                let (body, play) = (body.clone(), &play);
-                scope.spawn(move || play(own, &body))
-            };
-            let threads: Vec<_> = hands.into_iter().zip(bodies).map(spawn).collect();
-            threads.into_iter().map(|thread| thread.join()).collect()
-        });
-        self.buffers.own = shared;
-        for outcome in outcomes {
-            let (own, downloads, graphs) = outcome.unwrap_or_else(|p| panic::resume_unwind(p))?;
-            self.buffers.own.extend(own);
-            self.downloads.extend(downloads);
-            self.graphs.extend(graphs);
+        let done = self.rig.gpu.copy_device_mem_to_host(&mut values, &src);
+        if Capturing::judge(self.capturing.as_ref(), Immediate::Read, &model, done)?.is_some() {
+            verify(&values, &model.get());
         }
         Ok(())
     }
