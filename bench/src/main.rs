@@ -10,7 +10,6 @@ mod report;
 mod scale;
 mod soak;
 mod table;
-#[cfg(feature = "cuda")]
 #[path = "../../examples/common/temporary.rs"]
 mod temporary;
 mod trace;

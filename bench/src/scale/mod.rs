@@ -3,6 +3,8 @@
 //! Both worlds work on the same small number of hot buffers and streams. What differs is then the
 //! size of the library's structures, and not how much of the work fits in the processor's caches.
 
+mod counts;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -80,6 +82,7 @@ impl World {
 
 pub fn run(device: &Device, report: &Report) -> Result<()> {
     produce(device, report)?;
+    counts::run(report)?;
     report.note(&format!(
         "contenders are buffers/streams alive, of which {HOT} are in use; the ratio is the rise in cost"
     ))?;
