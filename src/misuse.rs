@@ -30,6 +30,8 @@ cases! {
         "let view = a.slice(..)?; drop(a); s.copy(&mut b, &view)?;"
     a_view_that_was_passed_on_outlives_its_buffer "E0505"
         "let work = s.enqueue().read_view(a.slice(..)?); drop(a); drop(work);"
+    a_launch_outlives_its_buffer "E0505"
+        "let k: kernel::Kernel = (|| todo!())(); let mut l = s.launch(&k, kernel::Grid::linear(1)); l.read(&a); drop(a); l.value(0);"
     a_shared_view_is_written "E0596"
         "s.fill(&mut a.slice(..)?, 0.0)?;"
     slices_are_swapped_between_owners "E0277"

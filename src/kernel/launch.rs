@@ -118,7 +118,6 @@ impl<'a> Launch<'a> {
     ///     // SAFETY: these are the kernel's arguments.
     ///     unsafe { launch.run() }?;
     /// }
-    /// drop(launch);
     /// assert_eq!(*stream.download(&sum)?.wait()?, [6]);
     /// # Ok::<(), gpu_device_manager::Error>(())
     /// ```
@@ -151,7 +150,7 @@ impl<'a> Launch<'a> {
         if self.excesses().contains(&true) {
             return Err(self.refusal());
         }
-        let Operands { arguments, accesses } = &self.operands;
+        let (arguments, accesses) = (&self.operands.arguments, self.operands.accesses());
         if self.has_aliases
             && let Some((position, index)) =
                 arguments.aliases().find(|alias| arguments.buffer(alias.1).is_none())

@@ -9,27 +9,13 @@ use bytemuck::Pod;
 use smallvec::SmallVec;
 
 use super::Stream;
+use super::operands::Operands;
 use crate::backend::{Arguments, Driver, Grid, HostCall, Library, RawStream};
 use crate::error::Result;
 use crate::handles::Lease;
 use crate::memory::{DeviceSlice, DeviceView, DeviceViewMut, OwnedBlock, Region, byte_len};
-use crate::order::{Access, Mode, Operation};
+use crate::order::{Mode, Operation};
 use crate::process::entry::{api, named};
-
-/// What a user's operation names: its arguments in order, and the accesses among them.
-#[derive(Default)]
-pub(crate) struct Operands<'a> {
-    pub(crate) arguments: Arguments,
-    pub(crate) accesses: SmallVec<[Access<'a>; 6]>,
-}
-
-impl<'a> Operands<'a> {
-    #[inline]
-    pub(crate) fn push(&mut self, region: Region<'a>, write: bool) {
-        self.arguments.push_buffer(region.raw_access(write));
-        self.accesses.push(region.access(if write { Mode::ReadWrite } else { Mode::Read }));
-    }
-}
 
 enum Named<'a> {
     Buffer(Region<'a>, bool),
@@ -151,13 +137,11 @@ impl<'a> Enqueue<'a> {
             }
             let parts: SmallVec<[_; 2]> =
                 leases.iter_mut().map(|lease| (lease.library(), lease.parts())).collect();
-            operands.accesses.extend(
-                parts.iter().filter_map(|(_, (_, workspace))| {
-                    Some(workspace.as_ref()?.access(Mode::Write))
-                }),
-            );
+            for workspace in parts.iter().filter_map(|(_, (_, workspace))| *workspace) {
+                operands.declare(workspace.access(Mode::Write));
+            }
 
-            let Operands { arguments, accesses } = &operands;
+            let (arguments, accesses) = (&operands.arguments, operands.accesses());
             let done = target.submit(Operation::named(&"enqueue"), accesses, |raw| {
                 let _entered = timeline.context.driver.enter()?;
                 let mut handles = [None; Library::ALL.len()];

@@ -5,16 +5,17 @@ mod enqueue;
 mod event;
 mod lease;
 mod memory;
+mod operands;
 
 use std::ffi::c_void;
 use std::fmt;
 use std::panic::Location;
 use std::sync::{Arc, Weak};
 
-pub(crate) use enqueue::Operands;
 pub use enqueue::{Enqueue, Raw};
 pub use event::{Completion, Event};
 pub use lease::HandleLease;
+pub(crate) use operands::Operands;
 
 pub use crate::backend::Library;
 pub use crate::device::{Device, Stats};

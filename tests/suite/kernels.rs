@@ -238,7 +238,6 @@ fn a_kernel_takes_one_buffer_as_its_input_and_its_output() {
         .build();
     // SAFETY: these are the kernel's arguments, and each thread reads and writes only its own element.
     (0..2).for_each(|_| unsafe { double.run() }.unwrap());
-    drop(double);
     assert_eq!(rig.get(&x), [1, 8, 12]);
     for index in [0, 2, 3] {
         // SAFETY: it is refused.

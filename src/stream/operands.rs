@@ -1,0 +1,41 @@
+//! What a user's own operation names: its arguments in order, and the accesses among them.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+
+use smallvec::SmallVec;
+
+use crate::backend::Arguments;
+use crate::memory::Region;
+use crate::order::{Access, Mode};
+
+#[derive(Default)]
+pub(crate) struct Operands<'a> {
+    pub(crate) arguments: Arguments,
+    /// They last only for `'a`. If the type said so, the list's destructor would count as a use of
+    /// them, and a view that is made within a launch's own expression would not live long enough.
+    accesses: SmallVec<[Access<'static>; 6]>,
+    borrow: PhantomData<Access<'a>>,
+}
+
+impl<'a> Operands<'a> {
+    /// The next argument is `region`. A user's work may also read what it writes.
+    #[inline]
+    pub(crate) fn push(&mut self, region: Region<'a>, write: bool) {
+        self.arguments.push_buffer(region.raw_access(write));
+        self.declare(region.access(if write { Mode::ReadWrite } else { Mode::Read }));
+    }
+
+    /// Adds an access that is no argument.
+    #[inline]
+    pub(crate) fn declare(&mut self, access: Access<'a>) {
+        const { assert!(!std::mem::needs_drop::<Access<'_>>()) };
+        // SAFETY: it is given out only for `'a`, and dropping it does nothing.
+        self.accesses.push(unsafe { std::mem::transmute::<Access<'a>, Access<'static>>(access) });
+    }
+
+    #[inline]
+    pub(crate) fn accesses(&self) -> &[Access<'a>] {
+        &self.accesses
+    }
+}
