@@ -60,7 +60,9 @@ MUTANTS: dict[str, list[Edit]] = {
         Edit("src/order/immediate.rs", "if entry::noted_call().is_some() {", "if false {"),
     ],
     "an outside stream overtakes a capture": [
-        Edit("src/order/target.rs", "immediate::check_work(accesses)", "immediate::check_work(&[])"),
+        Edit(
+            "src/order/target.rs", "immediate::check_work(accesses)", "immediate::check_work(&[])"
+        ),
     ],
     "a full queue keeps its buffers locked": [
         Edit(

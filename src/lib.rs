@@ -61,6 +61,18 @@ mod transfer;
 #[doc = include_str!("../README.md")]
 mod readme {}
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
+mod guide {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/collectives.md")]
+mod collectives {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guarantees.md")]
+mod guarantees {}
+
 pub use bytemuck::Pod;
 
 pub use backend::Properties;

@@ -9,7 +9,7 @@ use crate::config::Precision;
 pub enum Activation {
     /// `max(x, 0)`.
     Relu,
-    /// GELU in its tanh form.
+    /// GELU in its tanh form. Of −∞ it gives NaN, as in cuBLASLt.
     Gelu,
 }
 

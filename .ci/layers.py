@@ -1,0 +1,79 @@
+#!/usr/bin/env python3
+"""Checks the library's imports against the layers of docs/architecture.md.
+
+A top-level module imports only from its own row and the rows above it. At any depth, the modules of
+one folder do not import each other in a circle. A parent and its children may.
+"""
+
+import graphlib
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+Name = tuple[str, ...]
+
+
+def expand(tree: str) -> Iterator[str]:
+    """Turns `a::{b, c::{d}}` into `a::b` and `a::c::d`."""
+    group = re.search(r"([\w:]*)\{([^{}]*)\}", tree)
+    if not group:
+        yield from filter(None, tree.split(","))
+        return
+    paths = ",".join(group[1] + item for item in group[2].split(",") if item)
+    yield from expand(tree[: group.start()] + paths + tree[group.end() :])
+
+
+def imports(module: Name, source: str) -> Iterator[Name]:
+    code = re.sub(r"//.*", "", source.split("#[cfg(test)]")[0])
+    for tree in re.findall(r"\buse ([^;]+);", code) + re.findall(r"\bcrate(?:::\w+)+", code):
+        for path in expand(re.sub(r" as \w+|\s", "", tree)):
+            base, parts = module, path.split("::")
+            if parts[0] == "crate":
+                base, parts = (), parts[1:]
+            while parts and parts[0] == "super":
+                base, parts = base[:-1], parts[1:]
+            yield base + tuple(part for part in parts if part != "self")
+
+
+def definer(name: Name, uses: dict[Name, list[Name]]) -> Name:
+    """The module that defines `name`, behind any re-exports."""
+    length = max(length for length in range(len(name) + 1) if name[:length] in uses)
+    module, rest = name[:length], name[length:]
+    for used in uses[module] if rest else []:
+        if used[-1:] == rest[:1] and used[: length + 1] in uses and used[:length] == module:
+            return definer(used, uses)
+    return module
+
+
+def main() -> int:
+    uses: dict[Name, list[Name]] = {}
+    for path in (ROOT / "src").rglob("*.rs"):
+        parts = path.relative_to(ROOT / "src").with_suffix("").parts
+        module = parts[:-1] if parts[-1] in ("mod", "lib") else parts
+        uses[module] = list(imports(module, path.read_text(encoding="utf-8")))
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    table = re.findall(r"^\| (`.*?) \|", page.split("## Layers")[1].split("\n## ")[0], re.M)
+    rows = {name: row for row, cell in enumerate(table) for name in re.findall(r"`(\w+)", cell)}
+
+    problems: set[str] = set()
+    siblings: dict[Name, set[Name]] = defaultdict(set)
+    for module, names in uses.items():
+        for other in {definer(name, uses) for name in names}:
+            depth = next((at for at, (a, b) in enumerate(zip(module, other)) if a != b), None)
+            if depth is not None:
+                siblings[module[: depth + 1]].add(other[: depth + 1])
+            if depth == 0 and rows[other[0]] > rows[module[0]]:
+                problems.add(f"{'::'.join(module)} imports {other[0]}, from a row below its own")
+    try:
+        graphlib.TopologicalSorter(siblings).prepare()
+    except graphlib.CycleError as error:
+        problems.add("a circle of imports: " + ", ".join(map("::".join, error.args[1])))
+    print("\n".join(sorted(problems)) or f"{len(uses)} modules keep to their layers")
+    return int(bool(problems))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
