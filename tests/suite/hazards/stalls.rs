@@ -12,6 +12,14 @@ use crate::common::*;
 /// More operations than the queue of a stream holds, on any backend.
 const FLOOD: usize = 6000;
 
+/// A GPU's driver can wait for a stalled stream when it pins memory or loads a kernel, so this has
+/// done both once.
+fn warm(config: Config) -> Rig {
+    let rig = Rig::with(config);
+    assert_works(&rig.stream);
+    rig
+}
+
 /// Calls `step` from another thread until it has filled a stalled queue, and runs `unrelated` then.
 fn behind_a_full_queue(gate: Gate, mut step: impl FnMut() + Send, unrelated: impl FnOnce()) {
     let steps = AtomicUsize::new(0);
@@ -30,7 +38,7 @@ fn behind_a_full_queue(gate: Gate, mut step: impl FnMut() + Send, unrelated: imp
 
 #[test]
 fn a_wait_depends_only_on_earlier_work() {
-    let rig = Rig::new();
+    let rig = warm(Config::default());
     let (x, mut y, reader) = (rig.filled(4, 1u32), rig.filled(4, 0u32), rig.other());
     let (download, event) = (rig.stream.download(&x).unwrap(), rig.stream.record().unwrap());
     let mut early = rig.stream.alloc(4).unwrap();
@@ -47,7 +55,7 @@ fn a_wait_depends_only_on_earlier_work() {
 
 #[test]
 fn work_from_before_a_wait_for_the_stalled_stream_is_not_held_up() {
-    let rig = Rig::new();
+    let rig = warm(Config::default());
     let (follower, mut early) = (rig.other(), rig.filled(4, 0u32));
     let gate = Gate::on(&rig.stream);
     follower.fill(&mut early, 3).unwrap();
@@ -58,7 +66,7 @@ fn work_from_before_a_wait_for_the_stalled_stream_is_not_held_up() {
 
 #[test]
 fn a_full_queue_does_not_lock_the_buffers_that_it_reads() {
-    let rig = Rig::new();
+    let rig = warm(Config::default());
     let (weights, mut out, other) = (rig.filled(4, 5u32), rig.filled(4, 0u32), rig.other());
     let (mut late, mut replayed) = (rig.filled(4, 0u32), rig.filled(4, 0u32));
     let (graph, ()) = other.capture(|s| s.copy(&mut replayed, &weights)).unwrap();
@@ -84,7 +92,7 @@ fn a_full_queue_does_not_lock_the_buffers_that_it_reads() {
 
 #[test]
 fn drops_do_not_wait_for_a_full_queue() {
-    let rig = Rig::new();
+    let rig = warm(Config::default());
     let (stalled, mut out) = (rig.other(), rig.filled(4, 0u32));
     let (idle, mut pinned) =
         (stalled.alloc::<u32>(4).unwrap(), rig.device.alloc_pinned(4).unwrap());
@@ -107,7 +115,7 @@ fn drops_do_not_wait_for_a_full_queue() {
 
 #[test]
 fn frees_behind_a_stalled_stream_hold_up_no_others() {
-    let rig = Rig::with(Config::default().memory_limit(64 << 20));
+    let rig = warm(Config::default().memory_limit(64 << 20));
     let (stalled, mut sink) = (rig.other(), rig.filled(1, 0u8));
     // Its stream is dropped at once, so no cache takes the buffer back.
     let read_and_drop = |reader: &Stream, sink: &mut _, len| {
@@ -127,7 +135,7 @@ fn frees_behind_a_stalled_stream_hold_up_no_others() {
 
 #[test]
 fn a_deferred_drop_that_waits_holds_up_no_call() {
-    let rig = Rig::new();
+    let rig = warm(Config::default());
     let (stalled, (sender, released), mut memory) =
         (rig.other(), mpsc::channel::<()>(), rig.filled(4, 0u32));
     // SAFETY: the work is none, and the wrapped buffer owns the memory that it views.
@@ -151,7 +159,7 @@ fn a_deferred_drop_that_waits_holds_up_no_call() {
 
 #[test]
 fn a_stalled_stream_cannot_take_all_staging_space() {
-    let rig = Rig::with(Config::default().pinned_limit(2 << 20));
+    let rig = warm(Config::default().pinned_limit(2 << 20));
     let (stalled, values) = (rig.other(), counting(LARGE));
     let (mut theirs, mut ours) = (rig.filled(LARGE, 0u32), rig.filled(LARGE, 0u32));
     let gate = Gate::on(&stalled);
