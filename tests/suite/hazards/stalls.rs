@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpu_device_manager::{Config, Stream};
 
@@ -13,11 +13,19 @@ use crate::common::*;
 const FLOOD: usize = 6000;
 
 /// A GPU's driver can wait for a stalled stream when it pins memory or loads a kernel, so this has
-/// done both once.
+/// done both once. The same goes for a graph's first replay.
 fn warm(config: Config) -> Rig {
     let rig = Rig::with(config);
     assert_works(&rig.stream);
     rig
+}
+
+/// Fails at the step that has waited until the gate timed out.
+#[track_caller]
+fn promptly<R>(step: impl FnOnce() -> R) -> R {
+    let (start, result) = (Instant::now(), step());
+    assert!(start.elapsed() < PATIENCE / 2, "this has waited for the stalled stream");
+    result
 }
 
 /// Calls `step` from another thread until it has filled a stalled queue, and runs `unrelated` then.
@@ -70,6 +78,7 @@ fn a_full_queue_does_not_lock_the_buffers_that_it_reads() {
     let (weights, mut out, other) = (rig.filled(4, 5u32), rig.filled(4, 0u32), rig.other());
     let (mut late, mut replayed) = (rig.filled(4, 0u32), rig.filled(4, 0u32));
     let (graph, ()) = other.capture(|s| s.copy(&mut replayed, &weights)).unwrap();
+    graph.replay(&other).unwrap();
     let (gate, stream) = (Gate::on(&rig.stream), &rig.stream);
     let event = stream.record().unwrap();
     thread::scope(|scope| {
@@ -80,10 +89,10 @@ fn a_full_queue_does_not_lock_the_buffers_that_it_reads() {
                 // This one waits for the stream's lock.
                 scope.spawn(|| stream.copy(&mut late, &weights).unwrap());
                 thread::sleep(Duration::from_millis(20));
-                assert_eq!(*other.download(&weights).unwrap().wait().unwrap(), [5; 4]);
-                graph.replay(&other).unwrap();
-                assert_eq!(get(&rig.gpu, &replayed), [5; 4]);
-                assert!(!stream.is_idle().unwrap() && !event.is_done().unwrap());
+                assert_eq!(*promptly(|| other.download(&weights).unwrap().wait().unwrap()), [5; 4]);
+                promptly(|| graph.replay(&other).unwrap());
+                assert_eq!(promptly(|| get(&rig.gpu, &replayed)), [5; 4]);
+                assert!(promptly(|| !stream.is_idle().unwrap() && !event.is_done().unwrap()));
             },
         );
     });
@@ -106,9 +115,9 @@ fn drops_do_not_wait_for_a_full_queue() {
         gate,
         || stalled.copy(&mut out, &input).unwrap(),
         || {
-            drop((idle, foreign, pinned));
-            rig.device.stats().unwrap();
-            assert_works(&rig.stream);
+            promptly(|| drop((idle, foreign, pinned)));
+            promptly(|| assert_works(&rig.stream));
+            promptly(|| rig.device.stats().unwrap());
         },
     );
 }

@@ -199,7 +199,10 @@ impl Plans {
         call: &GemmCall,
         workspace: RawAccess,
     ) -> Result<bool> {
-        if call.shape.k == 0 || call.shape.bias == Some(Bias::PerRow) {
+        // With a beta, some of its kernels round a 16-bit result before they add the bias.
+        let has_beta = !matches!(call.scalars, Scalars::Host { beta: 0.0, .. });
+        let rounds_twice = has_beta && call.shape.bias.is_some() && call.shape.element.size() == 2;
+        if call.shape.k == 0 || call.shape.bias == Some(Bias::PerRow) || rounds_twice {
             return Ok(false);
         }
         let (lt, key) = (Lt::get()?, Key::of(call));
