@@ -1,6 +1,9 @@
 //! Optional libraries, loaded on first use by their versioned names and never unloaded.
 
 use std::error::Error as _;
+use std::ffi::{CStr, OsStr, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::life;
@@ -56,6 +59,16 @@ impl Loaded {
             missing(self.name, format!("{symbol} in {} ({})", self.file, reason(&error)))
                 .caused_by(error)
         })
+    }
+}
+
+/// The file of the loaded library that holds `function`.
+pub(crate) fn file_of(function: *const c_void) -> Option<PathBuf> {
+    // SAFETY: the structure is all pointers, and the name is a C string of a library that stays loaded.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        let is_found = libc::dladdr(function, &raw mut found) != 0 && !found.dli_fname.is_null();
+        is_found.then(|| OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()).into())
     }
 }
 

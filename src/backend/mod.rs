@@ -54,7 +54,7 @@ pub(crate) fn start(settings: &Settings) -> Result<Box<dyn Platform>> {
     match settings.backend {
         Backend::Host => Ok(Box::new(host::HostPlatform::new(settings))),
         #[cfg(feature = "cuda")]
-        Backend::Cuda => Ok(Box::new(gpu::GpuPlatform::start()?)),
+        Backend::Cuda => Ok(Box::new(gpu::GpuPlatform::start(settings)?)),
         #[cfg(not(feature = "cuda"))]
         Backend::Cuda => {
             Err(crate::error::Error::unsupported("the cuda backend needs the cargo feature `cuda`"))

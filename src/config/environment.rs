@@ -2,6 +2,7 @@
 //! an empty value counts as unset.
 
 use std::env;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -28,7 +29,7 @@ impl Variable {
     }
 }
 
-const VARIABLES: [Variable; 11] = [
+const VARIABLES: [Variable; 12] = [
     Variable {
         suffix: "BACKEND",
         apply: |config, text| Ok(config.backend(backend(text)?)),
@@ -60,6 +61,13 @@ const VARIABLES: [Variable; 11] = [
         suffix: "HOST_MEMORY",
         apply: |config, text| Ok(config.host_memory(size(text)?)),
         show: |settings| Some(ByteSize(settings.host_memory).to_string()),
+    },
+    Variable {
+        suffix: "KERNEL_CACHE",
+        apply: |config, text| Ok(config.kernel_cache(cache_folder(text)?)),
+        show: |settings| {
+            Some(settings.kernel_cache.as_ref().map_or("off".into(), |at| format!("{at:?}")))
+        },
     },
     Variable {
         suffix: "MEMORY_LIMIT",
@@ -182,6 +190,24 @@ fn switch(text: &str) -> Result<bool, &'static str> {
 fn path(text: &str) -> Result<&str, &'static str> {
     let is_path = switch(text).is_err() && !text.contains(char::REPLACEMENT_CHARACTER);
     is_path.then_some(text).ok_or("a file's path in UTF-8, such as trace.json")
+}
+
+/// A file of variables leaves `~` as it is, so it is expanded here.
+fn cache_folder(text: &str) -> Result<Option<PathBuf>, &'static str> {
+    match (switch(text), text.strip_prefix("~/").zip(env::home_dir())) {
+        (Ok(is_on), _) => Ok(default_kernel_cache().filter(|_| is_on)),
+        _ if text.eq_ignore_ascii_case("none") => Ok(None),
+        (_, Some((rest, home))) => Ok(Some(home.join(rest))),
+        _ => Ok(Some(path(text).map_err(|_| "a folder's path in UTF-8, or off")?.into())),
+    }
+}
+
+/// By the XDG rules, under which a relative path counts as unset.
+pub(super) fn default_kernel_cache() -> Option<PathBuf> {
+    let named = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let usual = env::home_dir().map(|home| home.join(".cache"));
+    let root = named.into_iter().chain(usual).find(|folder| folder.is_absolute())?;
+    Some(root.join("gpu-device-manager/kernels"))
 }
 
 fn time(text: &str) -> Result<Duration, &'static str> {

@@ -72,6 +72,7 @@ pub struct Config {
     host_memory: Option<u64>,
     checker: Option<Checker>,
     sgemm_precision: Option<Precision>,
+    kernel_cache: Option<Option<PathBuf>>,
     trace: Option<PathBuf>,
     sync: Option<bool>,
     collective_timeout: Option<Duration>,
@@ -86,6 +87,13 @@ impl Config {
     /// `GPU_MANAGER_SGEMM=full|split|tf32`: the precision of `f32` products that do not name one.
     pub fn sgemm_precision(self, precision: Precision) -> Self {
         Self { sgemm_precision: Some(precision), ..self }
+    }
+
+    /// `GPU_MANAGER_KERNEL_CACHE=<folder>|off`: where compiled kernels are kept between processes, the
+    /// library's and those of [`Module::compile`](crate::kernel::Module::compile). `None` keeps none.
+    /// The default is `gpu-device-manager/kernels` in the user's cache folder.
+    pub fn kernel_cache(self, folder: Option<PathBuf>) -> Self {
+        Self { kernel_cache: Some(folder), ..self }
     }
 
     /// `GPU_MANAGER_MEMORY_LIMIT`: the bytes that buffers, workspaces and caches may take on each
@@ -175,6 +183,10 @@ impl Config {
         let host_devices = self.host_devices.or(environment.host_devices).unwrap_or(1);
         let timeout = self.collective_timeout.or(environment.collective_timeout);
         let timeout = timeout.unwrap_or(Duration::from_secs(600));
+        let kernel_cache = self.kernel_cache.clone().or(environment.kernel_cache.clone());
+        let kernel_cache = kernel_cache.unwrap_or_else(environment::default_kernel_cache);
+        // The program may change its working folder later.
+        let kernel_cache = kernel_cache.map(std::path::absolute).transpose();
         Ok(Settings {
             backend,
             memory_limit: self.memory_limit.or(environment.memory_limit),
@@ -188,6 +200,8 @@ impl Config {
                 .sgemm_precision
                 .or(environment.sgemm_precision)
                 .unwrap_or_default(),
+            kernel_cache: kernel_cache
+                .map_err(|error| Error::setting("kernel_cache", error.to_string()))?,
             trace: self.trace.clone().or(environment.trace.clone()),
             sync: self.sync.or(environment.sync).unwrap_or(false),
             collective_timeout: within(
@@ -235,6 +249,7 @@ pub(crate) struct Settings {
     pub(crate) host_memory: u64,
     pub(crate) checker: Option<Checker>,
     pub(crate) sgemm_precision: Precision,
+    pub(crate) kernel_cache: Option<PathBuf>,
     pub(crate) trace: Option<PathBuf>,
     pub(crate) sync: bool,
     pub(crate) collective_timeout: Duration,

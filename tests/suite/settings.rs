@@ -72,13 +72,20 @@ fn the_description_has_the_settings_in_force() {
         ("GPU_MANAGER_COLLECTIVE_TIMEOUT", " 1.5 Min ", "1m 30s"),
         ("GPU_MANAGER_COLLECTIVE_TIMEOUT", "10M", "10m"),
         ("GPU_MANAGER_HOST_MEMORY", "2GiB", "1.0 GiB"),
+        ("GPU_MANAGER_KERNEL_CACHE", " OFF ", "off"),
+        ("GPU_MANAGER_KERNEL_CACHE", "0", "off"),
+        ("GPU_MANAGER_KERNEL_CACHE", "/My Kernels\r", r#""/My Kernels""#),
+        ("GPU_MANAGER_KERNEL_CACHE", "~/kernels", r#""/home/ada/kernels""#),
+        ("GPU_MANAGER_KERNEL_CACHE", "", r#""/home/ada/.cache/gpu-device-manager/kernels""#),
         ("GPU_MANAGER_MEMORY_LIMIT", "", "not set"),
         ("GPU_MANAGER_SGEMM", "TF32", "tf32"),
         ("GPU_MANAGER_SYNC", "On", "1"),
         ("GPU_MANAGER_SYNC", "false", "0"),
         ("GPU_MANAGER_TRACE", "My Trace.JSON\r", r#""My Trace.JSON""#),
     ] {
-        let output = child.run("", &[("GPU_MANAGER_BACKEND", "host"), (name, value)]);
+        let home = [("HOME", "/home/ada"), ("XDG_CACHE_HOME", "relative")];
+        let output =
+            child.run("", &[("GPU_MANAGER_BACKEND", "host"), (name, value), home[0], home[1]]);
         assert!(output.contains(&format!("{name} {shown}")), "{name}={value:?}: {output}");
         assert!(output.contains("backend: host devices: 0: host CPU, 1.0 GiB"), "{output}");
     }

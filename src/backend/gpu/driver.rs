@@ -9,6 +9,7 @@ use cust::sys::{self, CUdevice_attribute, CUmemPool_attribute};
 
 use super::blas::Blas;
 use super::collective::{self, NcclCommunicator};
+use super::compiler::Compiler;
 use super::components::dotted;
 use super::context::{Object, PrimaryContext};
 use super::event::GpuEvent;
@@ -16,14 +17,15 @@ use super::handle::PlainHandle;
 use super::kernels::OwnKernels;
 use super::module::GpuModule;
 use super::stream::GpuStream;
+use super::vendor::cublas;
 use super::vendor::cuda::{attribute, driver_version, ordinal};
 use super::vendor::status::cu;
-use super::vendor::{cublas, nvrtc};
 use crate::backend::{
     Address, Capabilities, Closure, Driver, Function, GemmCall, GemmNeeds, GroupId, Handle, Health,
     Library, Membership, MemoryInfo, Pinned, Properties, RawCommunicator, RawEvent, RawModule,
     RawStream,
 };
+use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::process::life;
 
@@ -37,7 +39,11 @@ pub(super) struct GpuDriver {
 }
 
 impl GpuDriver {
-    pub(super) fn open(properties: Properties, health: Arc<Health>) -> Result<Self> {
+    pub(super) fn open(
+        properties: Properties,
+        settings: &Settings,
+        health: Arc<Health>,
+    ) -> Result<Self> {
         let device = ordinal(properties.id)?;
         if attribute(device, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
             return Err(Error::unsupported(
@@ -51,7 +57,8 @@ impl GpuDriver {
             cu!(cuCtxGetStreamPriorityRange(&raw mut least_priority, &raw mut greatest))
         })?;
         let ((major, minor), cublas) = (driver_version()?, dotted(cublas::version()));
-        let kernels = Arc::new(OwnKernels::new(context.clone()));
+        let compiler = Compiler::new(properties.compute_capability, settings.kernel_cache.clone());
+        let kernels = Arc::new(OwnKernels::new(context.clone(), compiler));
         let blas = Blas::new(context.clone(), kernels.clone(), properties);
         let capabilities = Capabilities {
             versions: format!("driver for CUDA {major}.{minor}, cuBLAS {cublas}"),
@@ -161,7 +168,7 @@ impl Driver for GpuDriver {
     }
 
     fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>> {
-        nvrtc::compile(self.context.device, source, options)
+        self.kernels.compiler.compile(source, options)
     }
 
     unsafe fn load_module(&self, image: &[u8]) -> Result<Box<dyn RawModule>> {

@@ -5,9 +5,9 @@ use std::sync::{Arc, Once};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::compiler::Compiler;
 use super::context::PrimaryContext;
 use super::module::GpuModule;
-use super::vendor::nvrtc;
 use crate::backend::{Function, RawModule};
 use crate::error::Result;
 
@@ -36,12 +36,13 @@ type Slot = Arc<Mutex<Option<Result<Arc<Loaded>>>>>;
 
 pub(super) struct OwnKernels {
     pub(super) context: Arc<PrimaryContext>,
+    pub(super) compiler: Compiler,
     programs: Mutex<FxHashMap<&'static str, Slot>>,
 }
 
 impl OwnKernels {
-    pub(super) fn new(context: Arc<PrimaryContext>) -> Self {
-        Self { context, programs: Mutex::default() }
+    pub(super) fn new(context: Arc<PrimaryContext>, compiler: Compiler) -> Self {
+        Self { context, compiler, programs: Mutex::default() }
     }
 
     /// A failure is final, unless it is for lack of memory.
@@ -61,8 +62,8 @@ impl OwnKernels {
     }
 
     fn load(&self, program: &Program<'_>) -> Result<Arc<Loaded>> {
-        log::debug!("compiling the kernels for {}", program.name);
-        let image = nvrtc::compile(self.context.device, program.source, program.options)?;
+        log::debug!("loading the kernels for {}", program.name);
+        let image = self.compiler.compile(program.source, program.options)?;
         // SAFETY: the image is the compiler's output.
         let module = unsafe { GpuModule::load(&self.context, &image) }?;
         let functions = program.functions.iter().map(|name| module.function(name));

@@ -5,6 +5,7 @@
 
 mod blas;
 mod collective;
+mod compiler;
 pub(super) mod components;
 mod context;
 mod copy;
@@ -25,15 +26,17 @@ use self::vendor::cuda::{attribute, driver_version, ordinal};
 use self::vendor::status::{NO_DEVICE, cu, text_in};
 use self::vendor::{cublas, nvml};
 use super::{Driver, Health, Platform, Properties};
+use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::life;
 
 pub(super) struct GpuPlatform {
     count: u32,
+    settings: Settings,
 }
 
 impl GpuPlatform {
-    pub(super) fn start() -> Result<Self> {
+    pub(super) fn start(settings: &Settings) -> Result<Self> {
         let no_device = |cause: String| {
             let visible = std::env::var_os("CUDA_VISIBLE_DEVICES");
             let hint = visible.map(|value| format!(" (CUDA_VISIBLE_DEVICES is {value:?})"));
@@ -55,7 +58,7 @@ impl GpuPlatform {
             )));
         }
         life::watch_exit("cuInit");
-        Ok(Self { count })
+        Ok(Self { count, settings: settings.clone() })
     }
 }
 
@@ -144,6 +147,6 @@ impl Platform for GpuPlatform {
     }
 
     fn open(&self, id: u32, health: Arc<Health>) -> Result<Box<dyn Driver>> {
-        Ok(Box::new(driver::GpuDriver::open(self.properties(id)?, health)?))
+        Ok(Box::new(driver::GpuDriver::open(self.properties(id)?, &self.settings, health)?))
     }
 }

@@ -1,0 +1,152 @@
+//! These need NVRTC, but no GPU.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use super::*;
+
+const KERNEL: &str = "extern \"C\" __global__ void set(int* out) { *out = VALUE; }\n";
+
+/// As PTX, in which the value can be read.
+fn compile(cache: &Path, preamble: &str, options: &[&str]) -> String {
+    let options = [&["-arch=compute_80"], options].concat();
+    let image = Compiler::new((8, 0), Some(cache.to_owned()))
+        .compile(&format!("{preamble}\n{KERNEL}"), &options);
+    String::from_utf8(image.unwrap()).unwrap()
+}
+
+fn files(folder: &Path) -> Vec<PathBuf> {
+    fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
+}
+
+fn entry(byte: u8) -> Compiled {
+    Compiled { image: vec![byte; 1000], log: "a warning".to_owned() }
+}
+
+#[test]
+fn a_second_compile_comes_from_the_disk() {
+    let cache = tempfile::tempdir().unwrap();
+    let options = ["-arch=sm_80", "-DVALUE=1"];
+    let compiler = || Compiler::new((8, 0), Some(cache.path().to_owned()));
+    let image = compiler().compile(KERNEL, &options[1..]).unwrap();
+    let (key, disk) =
+        (key(&nvrtc::identity().unwrap(), KERNEL, &options).unwrap(), compiler().disk.unwrap());
+    assert_eq!(disk.get(&key).unwrap().image, image);
+    disk.put(&key, &entry(7));
+    assert_eq!(compiler().compile(KERNEL, &options[1..]).unwrap(), entry(7).image);
+    let other = Compiler::new((9, 0), Some(cache.path().to_owned()));
+    assert!(other.compile(KERNEL, &options[1..]).unwrap().starts_with(b"\x7fELF"));
+}
+
+#[test]
+fn the_key_covers_the_compiler_the_source_and_the_options() {
+    let keys = [
+        key("13.0", "a", &["-DA", "-DB"]),
+        key("13.1", "a", &["-DA", "-DB"]),
+        key("13.0", "b", &["-DA", "-DB"]),
+        key("13.0", "a", &["-DA-DB"]),
+        key("13.0", "a", &["-DB", "-DA"]),
+    ];
+    assert_eq!(std::collections::HashSet::from(keys.map(Result::unwrap)).len(), 5);
+}
+
+#[test]
+fn an_edited_header_never_gives_a_stale_kernel() {
+    let root = tempfile::tempdir().unwrap();
+    let (folder, header) = (root.path().to_str().unwrap(), root.path().join("inner/value.h"));
+    fs::create_dir(root.path().join("inner")).unwrap();
+    fs::write(root.path().join("inner/outer.h"), "#include \"../inner/value.h\"").unwrap();
+    let (search, long) = (format!("-I{folder}"), format!("--include-path={folder}"));
+    let absolute = format!("#include \"{folder}/inner/outer.h\"");
+    let cases: [(&str, &[&str], bool); 10] = [
+        ("#include <inner/outer.h>", &[&search], true),
+        ("  #  include\"inner/outer.h\"", &[&long], true),
+        ("#inc\\\nlude <inner/outer.h>", &["-I", folder], true),
+        ("/* */ # /* */ include <inner/outer.h>", &[&search], true),
+        ("// #include nothing", &[&search, "--pre-include=inner/outer.h"], true),
+        (&absolute, &[], true),
+        ("#include /* */ <inner/outer.h>", &[&search], false),
+        ("#define NAME <inner/outer.h>\n#include NAME", &[&search], false),
+        ("#define NAME <inner/outer.h>\n/* */ %: include NAME", &[&search], false),
+        (&absolute, &["--ptxas-options=-O2"], false),
+    ];
+    for (preamble, options, is_cached) in cases {
+        let cache = tempfile::tempdir().unwrap();
+        for value in ["123456", "654321", "123456"] {
+            fs::write(
+                &header,
+                format!("#pragma once\n#include \"outer.h\"\n#define VALUE {value}\n"),
+            )
+            .unwrap();
+            assert!(compile(cache.path(), preamble, options).contains(value), "{preamble}");
+        }
+        assert_eq!(files(cache.path()).len(), if is_cached { 2 } else { 0 }, "{preamble}");
+    }
+}
+
+#[test]
+fn a_header_that_appears_is_noticed() {
+    let [cache, first, second] = [(); 3].map(|()| tempfile::tempdir().unwrap());
+    let options = [&first, &second].map(|folder| format!("-I{}", folder.path().display()));
+    let preamble = "#if __has_include(<v.h>)\n#include <v.h>\n#else\n#define VALUE 111111\n#endif";
+    let ptx = || compile(cache.path(), preamble, &[&options[0], &options[1]]);
+    assert!(ptx().contains("111111"));
+    for (folder, value) in [(&second, "222222"), (&first, "333333")] {
+        fs::write(folder.path().join("v.h"), format!("#define VALUE {value}\n")).unwrap();
+        assert!(ptx().contains(value));
+    }
+}
+
+#[test]
+fn a_damaged_or_unwritable_cache_costs_only_a_compile() {
+    let cache = tempfile::tempdir().unwrap();
+    let ptx = |cache: &Path| compile(cache, "#define VALUE 1", &[]);
+    let expected = ptx(cache.path());
+    let file = files(cache.path()).remove(0);
+    let whole = fs::read(&file).unwrap();
+    let mut flipped = whole.clone();
+    flipped[whole.len() - 9] ^= 1;
+    for damaged in [&[], &whole[..20], &whole[..whole.len() - 1], &flipped] {
+        fs::write(&file, damaged).unwrap();
+        assert_eq!(ptx(cache.path()), expected);
+        assert_eq!(fs::read(&file).unwrap(), whole);
+    }
+    assert_eq!(ptx(&file.join("below a file")), expected);
+}
+
+#[test]
+fn the_entries_used_longest_ago_make_room_and_other_files_stay() {
+    let cache = tempfile::tempdir().unwrap();
+    let disk = Disk::new(cache.path().to_owned(), 3500);
+    fs::write(cache.path().join("notes.txt"), [0; 9000]).unwrap();
+    for byte in 0..3 {
+        disk.put(&[byte; 32], &entry(byte));
+        for file in files(cache.path()).into_iter().map(|path| File::open(path).unwrap()) {
+            let time: SystemTime = file.metadata().unwrap().modified().unwrap();
+            file.set_modified(time - Duration::from_secs(60)).unwrap();
+        }
+    }
+    assert_eq!(disk.get(&[0; 32]).unwrap().log, "a warning");
+    disk.put(&[3; 32], &entry(3));
+    disk.put(&[4; 32], &Compiled { image: vec![0; 3500], log: String::new() });
+    let kept = [0, 1, 2, 3, 4].map(|byte| disk.get(&[byte; 32]).is_some());
+    assert_eq!((kept, files(cache.path()).len()), ([true, false, true, true, false], 4));
+}
+
+#[test]
+fn users_of_one_folder_never_see_a_wrong_entry() {
+    let cache = tempfile::tempdir().unwrap();
+    let work = || {
+        let (disk, mut hits) = (Disk::new(cache.path().to_owned(), 8000), 0);
+        for byte in (0..200).map(|round| round % 10) {
+            disk.put(&[byte; 32], &entry(byte));
+            if let Some(found) = disk.get(&[byte; 32]) {
+                assert_eq!(found.image, entry(byte).image);
+                hits += 1;
+            }
+        }
+        assert!(hits > 0);
+    };
+    std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(work)));
+}
