@@ -60,6 +60,8 @@ enum Name {
     Copy,
     /// cudarc and this library sharing streams and memory
     Cudarc,
+    /// The first split product of a fresh process
+    FirstProduct,
     /// Single-precision matrix products
     Gemm,
     /// Replaying 100 small products

@@ -78,17 +78,47 @@ impl Shape {
         [0, len - 1].into_iter().chain((0..6).map(move |_| random.usize(..len)))
     }
 
+    /// The indices into A and B of the terms of an entry of C.
+    fn factors(self, index: usize) -> impl Iterator<Item = (usize, usize)> + Clone {
+        let Self { m, n, k, .. } = self;
+        let (row, column) = (index % m, index / m);
+        (0..k).map(move |i| {
+            let a = if self.transpose_a { row * k + i } else { i * m + row };
+            (a, if self.transpose_b { i * n + column } else { column * k + i })
+        })
+    }
+
+    /// Like [`check`](Self::check), for values of any size: by the error over that entry of |A|·|B|.
+    /// An entry that is not finite is right only where the terms can make it so.
+    #[cfg(feature = "cuda")]
+    pub fn check_on(
+        self,
+        [a, b]: &[Vec<f32>; 2],
+        mut c: impl FnMut(usize) -> Result<f32>,
+    ) -> Result<()> {
+        for index in self.probes() {
+            let terms = self.factors(index).map(|(i, j)| f64::from(a[i]) * f64::from(b[j]));
+            let (expected, scale) = (terms.clone().sum::<f64>(), terms.map(f64::abs).sum::<f64>());
+            let found = f64::from(c(index)?);
+            let is_right = match found.is_finite() {
+                true => {
+                    scale.is_finite()
+                        && (found - expected).abs() <= 1e-5 * scale + self.k as f64 * 1e-45
+                }
+                false => !(scale as f32).is_finite(),
+            };
+            ensure!(is_right, "{self}: entry {index} is {found:e}, not {expected:e}");
+        }
+        Ok(())
+    }
+
     /// Compares entries of C with sums in double precision, closely enough to notice TF32.
     pub fn check(self, a: Noise, b: Noise, mut c: impl FnMut(usize) -> Result<f32>) -> Result<()> {
-        let Self { m, n, k, .. } = self;
+        let Self { m, k, .. } = self;
         for index in self.probes() {
             let (row, column) = (index % m, index / m);
-            let term = |i| {
-                let a = a.at(if self.transpose_a { row * k + i } else { i * m + row });
-                let b = b.at(if self.transpose_b { i * n + column } else { column * k + i });
-                f64::from(a) * f64::from(b)
-            };
-            let (found, expected) = (f64::from(c(index)?), (0..k).map(term).sum::<f64>());
+            let terms = self.factors(index).map(|(i, j)| f64::from(a.at(i)) * f64::from(b.at(j)));
+            let (found, expected) = (f64::from(c(index)?), terms.sum::<f64>());
             let tolerance = 2e-5 * (k as f64).sqrt() + 2e-7 * k as f64 + 1e-5 * expected.abs();
             ensure!(
                 (found - expected).abs() <= tolerance,

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{all_reduce, init, weights};
+use super::{all_reduce, first_product, init, weights};
 use crate::{Name, Options};
 
 /// The seconds that a new process measures for `contender`.
@@ -38,6 +38,7 @@ pub fn samples(command: &mut Command) -> Result<Vec<f64>> {
 pub fn serve(contender: &str, options: &Options) -> Result<()> {
     let seconds = match (options.names.as_slice(), &options.gpu.file) {
         ([Name::AllReduce], Some(folder)) => all_reduce::samples(contender, folder)?,
+        ([Name::FirstProduct], _) => vec![first_product::sample(contender)?],
         ([Name::Init], _) => vec![init::sample(contender)?],
         ([Name::Weights], Some(file)) => vec![weights::sample(contender, file)?],
         _ => bail!("this benchmark has no child process"),

@@ -7,9 +7,10 @@ use gpu_device_manager::kernel::Precision;
 use gpu_device_manager::{Backend, Config, GpuDeviceManager};
 
 use super::multipliers::{Multiplier, Multipliers};
-use super::{BARE, CUDARC};
+use super::operands::{self, Product};
+use super::{BARE, CUDARC, GpuOptions};
 use crate::product::Shape;
-use crate::race::{median, time};
+use crate::race::{Results, median, time};
 use crate::report::{Report, Unit};
 use crate::table;
 
@@ -30,57 +31,86 @@ pub enum Mode {
     Split,
 }
 
-/// Large squares, with all four transposes.
-fn squares() -> Vec<Shape> {
-    let variants = |n| {
+/// Squares, and a few rows against 4096×4096, with all four transposes.
+fn for_split() -> Vec<Shape> {
+    let variants = |shape| {
         (0..4).map(move |bits| Shape {
             transpose_a: bits & 1 > 0,
             transpose_b: bits & 2 > 0,
-            ..Shape::new(n, n, n)
+            ..shape
         })
     };
-    [4096, 8192, 16384].into_iter().flat_map(variants).collect()
+    let squares = [512, 640, 768, 896, 1024, 2048, 4096, 8192, 16384].map(|n| Shape::new(n, n, n));
+    let rows = [1, 8, 16, 32, 64, 128].map(|rows| Shape::new(4096, rows, 4096));
+    rows.into_iter().chain(squares).flat_map(variants).collect()
 }
 
-pub fn run(file: Option<&Path>, mode: Mode, report: &Report) -> Result<()> {
-    let (precision, built_in) = match mode {
-        Mode::Full => (Precision::Full, BUILT_IN.to_vec()),
-        Mode::Split => (Precision::Split, squares()),
-    };
-    let shapes = file.map_or(Ok(built_in), read)?;
+pub fn run(options: &GpuOptions, report: &Report) -> Result<()> {
+    let has_values = options.hostile || options.operands.is_some();
+    let (precision, built_in) =
+        match options.precision.unwrap_or(if has_values { Mode::Split } else { Mode::Full }) {
+            Mode::Full => (Precision::Full, BUILT_IN.to_vec()),
+            Mode::Split => (Precision::Split, for_split()),
+        };
+    let file = options.shapes.as_deref();
+    let shapes = if has_values { vec![operands::SQUARE] } else { file.map_or(Ok(built_in), read)? };
     let manager =
         GpuDeviceManager::new(Config::default().backend(Backend::Cuda).sgemm_precision(precision));
     report.note(&format!("our precision is {precision:?}"))?;
     let mut multipliers = Multipliers::new(&manager.device(0)?, &shapes)?;
-    let mut ratios = [(BARE, Vec::new()), (CUDARC, Vec::new())];
-    for &shape in &shapes {
-        // The first call loads the kernel, and the second sizes samples to about a millisecond.
-        sample(&mut multipliers.bare, shape, 1)?;
-        let estimate = sample(&mut multipliers.bare, shape, 1)?;
-        let count = (1e-3 / estimate).ceil() as usize;
-        let rounds = if estimate > 3e-3 {
-            3
-        } else if estimate > 1e-4 {
-            12
-        } else {
-            36
-        };
-        let results = multipliers.race(shape, rounds, |each| sample(each, shape, count))?;
-        report.case(&shape.to_string(), Unit::Rate("GFLOP/s", shape.flops()), &results)?;
-        for ((_, ratios), (_, peer)) in ratios.iter_mut().zip(&results.0[1..]) {
-            ratios.push(median(peer) / median(&results.0[0].1));
+    let mut on_values = |product: Result<Product>| {
+        let Product { name, shape, values } = product?;
+        multipliers.load(values)?;
+        measure(&mut multipliers, &name, shape, report)
+    };
+    let results: Result<Vec<_>> = match &options.operands {
+        Some(folder) => operands::recorded(folder)?.map(on_values).collect(),
+        None if options.hostile => operands::hostile().map(&mut on_values).collect(),
+        None => shapes
+            .iter()
+            .map(|&shape| measure(&mut multipliers, &shape.to_string(), shape, report))
+            .collect(),
+    };
+    let workload =
+        file.and_then(Path::file_stem).or(options.operands.as_deref().and_then(Path::file_name));
+    let workload =
+        workload.unwrap_or(if options.hostile { "hostile" } else { "built-in" }.as_ref());
+    summarize(&format!("{} in {precision:?}", workload.display()), &results?, report)
+}
+
+fn measure(
+    multipliers: &mut Multipliers,
+    name: &str,
+    shape: Shape,
+    report: &Report,
+) -> Result<Results> {
+    // The first call loads the kernel, and the second sizes samples to about a millisecond.
+    sample(&mut multipliers.bare, shape, 1)?;
+    let estimate = sample(&mut multipliers.bare, shape, 1)?;
+    let count = (1e-3 / estimate).ceil() as usize;
+    let rounds = if estimate > 3e-3 {
+        3
+    } else if estimate > 1e-4 {
+        12
+    } else {
+        36
+    };
+    let results = multipliers.race(shape, rounds, |each| sample(each, shape, count))?;
+    report.case(name, Unit::Rate("GFLOP/s", shape.flops()), &results)?;
+    Ok(results)
+}
+
+fn summarize(name: &str, cases: &[Results], report: &Report) -> Result<()> {
+    let seconds = |contender: usize| cases.iter().map(move |case| median(&case.0[contender].1));
+    for (contender, peer) in [(1, BARE), (2, CUDARC)] {
+        let ratios = || seconds(contender).zip(seconds(0)).map(|(theirs, ours)| theirs / ours);
+        for (figure, ratio) in [
+            ("in all", seconds(contender).sum::<f64>() / seconds(0).sum::<f64>()),
+            ("geometric mean", (ratios().map(f64::ln).sum::<f64>() / cases.len() as f64).exp()),
+            ("minimum", ratios().fold(f64::INFINITY, f64::min)),
+        ] {
+            report.ratio(&format!("{figure}, {name}"), peer, ratio)?;
         }
-    }
-    let workload = file.and_then(Path::file_stem).unwrap_or("built-in".as_ref());
-    let name = format!("{} in {precision:?}", workload.display());
-    for (peer, ratios) in ratios {
-        let mean = ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64;
-        report.ratio(&format!("geometric mean, {name}"), peer, mean.exp())?;
-        report.ratio(
-            &format!("minimum, {name}"),
-            peer,
-            ratios.into_iter().fold(f64::INFINITY, f64::min),
-        )?;
     }
     Ok(())
 }

@@ -40,7 +40,7 @@ fn sample<M: Multiplier + ?Sized>(on: &mut M, issue: impl Fn(&mut M) -> Result<(
 }
 
 fn empty_kernel(device: &Device, multipliers: &mut Multipliers, report: &Report) -> Result<()> {
-    let Multipliers { ours, bare, cudarc } = multipliers;
+    let Multipliers { ours, bare, cudarc, .. } = multipliers;
     let kernels = Kernels::compile()?;
     let (our_kernel, their_kernel) =
         (kernels.ours(device, "empty")?, kernels.cudarc(&cudarc.stream, "empty")?);

@@ -6,6 +6,7 @@ pub mod allocators;
 mod bare;
 pub mod child;
 mod copy;
+mod first_product;
 mod gemm;
 mod graph;
 mod init;
@@ -13,6 +14,7 @@ mod interop;
 mod kernels;
 mod launch;
 mod multipliers;
+mod operands;
 mod overlap;
 mod pytorch;
 mod step;
@@ -47,9 +49,15 @@ pub struct GpuOptions {
     /// gemm: a CSV file of m,n,k,transA,transB, in BLAS's column-major convention.
     #[arg(long, value_name = "FILE")]
     shapes: Option<PathBuf>,
-    /// gemm: our precision. The peers stay in full.
-    #[arg(long, value_enum, ignore_case = true, default_value = "full")]
-    precision: gemm::Mode,
+    /// gemm: a folder of <layer>.x.npy, .w.npy and .dy.npy, which are repeated to 4096×4096.
+    #[arg(long, value_name = "FOLDER", conflicts_with_all = ["shapes", "hostile"])]
+    operands: Option<PathBuf>,
+    /// gemm: 4096³ of softmax rows, zeros, outliers, wide exponents, NaNs and the like.
+    #[arg(long, conflicts_with = "shapes")]
+    hostile: bool,
+    /// gemm: our precision. The peers stay in full [default: full; split with --operands or --hostile]
+    #[arg(long, value_enum, ignore_case = true)]
+    precision: Option<gemm::Mode>,
     /// Take one sample of this contender, for the process that started this one.
     #[arg(long, hide = true)]
     pub child: Option<String>,
@@ -70,7 +78,8 @@ pub fn run(
         Name::AllReduce => all_reduce::run(report),
         Name::Copy => copy::run(manager, options, report),
         Name::Cudarc => interop::run(device, report),
-        Name::Gemm => gemm::run(options.gpu.shapes.as_deref(), options.gpu.precision, report),
+        Name::FirstProduct => first_product::run(report),
+        Name::Gemm => gemm::run(&options.gpu, report),
         Name::Graph => graph::run(device, report),
         Name::Init => init::run(report),
         Name::Launch => launch::run(device, report),

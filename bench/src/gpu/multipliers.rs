@@ -47,6 +47,8 @@ pub struct Multipliers {
     pub ours: Ours,
     pub bare: Bare,
     pub cudarc: Cudarc,
+    /// A and B, unless they are noise.
+    values: Option<[Vec<f32>; 2]>,
 }
 
 impl Multipliers {
@@ -75,7 +77,18 @@ impl Multipliers {
         let operands = [stream.clone_htod(&a)?, stream.clone_htod(&b)?, stream.alloc_zeros(c)?];
         stream.synchronize()?;
         let cudarc = Cudarc { blas: CudaBlas::new(stream.clone())?, operands, stream };
-        Ok(Self { ours, bare, cudarc })
+        Ok(Self { ours, bare, cudarc, values: None })
+    }
+
+    /// Replaces A and B, whole.
+    pub fn load(&mut self, values: [Vec<f32>; 2]) -> Result<()> {
+        for (at, values) in values.iter().enumerate() {
+            self.ours.stream.upload_into(&mut self.ours.operands[at], values)?;
+            self.bare.operands[at].write(&self.bare.stream, values)?;
+            self.cudarc.stream.memcpy_htod(values, &mut self.cudarc.operands[at])?;
+        }
+        self.values = Some(values);
+        self.all().into_iter().try_for_each(|(_, each)| each.finish())
     }
 
     fn all(&mut self) -> [(&'static str, &mut dyn Multiplier); 3] {
@@ -94,7 +107,15 @@ impl Multipliers {
             race = race.enter(name, || sample(multiplier));
         }
         let results = race.run(rounds)?;
-        self.all().into_iter().try_for_each(|(name, each)| each.check(shape).context(name))?;
+        let all: [(_, &dyn Multiplier); 3] =
+            [(US, &self.ours), (BARE, &self.bare), (CUDARC, &self.cudarc)];
+        for (name, each) in all {
+            match &self.values {
+                Some(values) => shape.check_on(values, |index| each.entry(index)),
+                None => each.check(shape),
+            }
+            .context(name)?;
+        }
         Ok(results)
     }
 }
