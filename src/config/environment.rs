@@ -29,7 +29,7 @@ impl Variable {
     }
 }
 
-const VARIABLES: [Variable; 12] = [
+const VARIABLES: [Variable; 13] = [
     Variable {
         suffix: "BACKEND",
         apply: |config, text| Ok(config.backend(backend(text)?)),
@@ -83,6 +83,11 @@ const VARIABLES: [Variable; 12] = [
         suffix: "SGEMM",
         apply: |config, text| Ok(config.sgemm_precision(precision(text)?)),
         show: |settings| Some(format!("{:?}", settings.sgemm_precision).to_lowercase()),
+    },
+    Variable {
+        suffix: "SPLIT_PORTABLE",
+        apply: |config, text| Ok(config.split_portable(switch(text)?)),
+        show: |settings| Some(u8::from(settings.split_portable).to_string()),
     },
     Variable {
         suffix: "SYNC",

@@ -40,9 +40,10 @@ pub enum Precision {
     /// By cuBLAS, with all 24 bits of each operand.
     #[default]
     Full,
-    /// On the tensor cores, with each operand split into two `f16`: as accurate as `Full`, and several
-    /// times faster for large products. It needs a Hopper GPU and NVRTC, and scratch memory the size
-    /// of the operands. Without these, or where it would be slower, it is `Full` and the log says why.
+    /// On the tensor cores, with each operand split into two parts: as accurate as `Full`, and several
+    /// times faster. It needs NVRTC and a GPU of compute capability 9.0 or 8.0, and for large products
+    /// scratch memory the size of the operands. Without these, or where it would be slower, it is
+    /// `Full` and the log says why.
     Split,
     /// On the tensor cores, with operands that may be rounded to 11 bits.
     Tf32,
@@ -72,6 +73,7 @@ pub struct Config {
     host_memory: Option<u64>,
     checker: Option<Checker>,
     sgemm_precision: Option<Precision>,
+    split_portable: Option<bool>,
     kernel_cache: Option<Option<PathBuf>>,
     trace: Option<PathBuf>,
     sync: Option<bool>,
@@ -87,6 +89,12 @@ impl Config {
     /// `GPU_MANAGER_SGEMM=full|split|tf32`: the precision of `f32` products that do not name one.
     pub fn sgemm_precision(self, precision: Precision) -> Self {
         Self { sgemm_precision: Some(precision), ..self }
+    }
+
+    /// `GPU_MANAGER_SPLIT_PORTABLE=1`: a Hopper GPU computes split products with the kernels of an
+    /// A100, which are slower. It serves to test those.
+    pub fn split_portable(self, is_on: bool) -> Self {
+        Self { split_portable: Some(is_on), ..self }
     }
 
     /// `GPU_MANAGER_KERNEL_CACHE=<folder>|off`: where compiled kernels are kept between processes, the
@@ -202,6 +210,7 @@ impl Config {
                 .unwrap_or_default(),
             kernel_cache: kernel_cache
                 .map_err(|error| Error::setting("kernel_cache", error.to_string()))?,
+            split_portable: self.split_portable.or(environment.split_portable).unwrap_or(false),
             trace: self.trace.clone().or(environment.trace.clone()),
             sync: self.sync.or(environment.sync).unwrap_or(false),
             collective_timeout: within(
@@ -249,6 +258,7 @@ pub(crate) struct Settings {
     pub(crate) host_memory: u64,
     pub(crate) checker: Option<Checker>,
     pub(crate) sgemm_precision: Precision,
+    pub(crate) split_portable: bool,
     pub(crate) kernel_cache: Option<PathBuf>,
     pub(crate) trace: Option<PathBuf>,
     pub(crate) sync: bool,

@@ -201,6 +201,35 @@ mod modules {
     }
 
     #[test]
+    fn a_kernel_is_kept_on_disk_until_its_header_changes() {
+        let [cache, headers] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let source =
+            "#include <value.h>\nextern \"C\" __global__ void set(unsigned* out) { *out = VALUE; }";
+        let search = format!("-I{}", headers.path().display());
+        for (value, is_on, entries) in
+            [(1, false, 0), (1, true, 1), (1, true, 1), (2, true, 2), (1, true, 2)]
+        {
+            std::fs::write(headers.path().join("value.h"), format!("#define VALUE {value}\n"))
+                .unwrap();
+            let folder = is_on.then(|| cache.path().to_owned());
+            let rig = Rig::with(gpu_device_manager::Config::default().kernel_cache(folder));
+            let mut out = rig.filled(1, 0u32);
+            // SAFETY: the source is the test's own, and its kernel writes one word.
+            unsafe {
+                let kernel = Module::compile(&rig.device, source, &[&search])
+                    .unwrap()
+                    .kernel("set")
+                    .unwrap();
+                rig.stream.launch(&kernel, Grid::linear(1)).write(&mut out).run().unwrap();
+            }
+            assert_eq!(
+                (rig.get(&out)[0], cache.path().read_dir().unwrap().count()),
+                (value, entries)
+            );
+        }
+    }
+
+    #[test]
     fn bad_modules_and_names_say_what_is_wrong() {
         let rig = Rig::new();
         // SAFETY: the images are text.

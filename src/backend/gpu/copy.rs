@@ -1,5 +1,6 @@
 //! The two ways to copy: a call of the driver for each matrix, or one kernel for a whole batch.
 
+use std::borrow::Cow;
 use std::ptr;
 use std::sync::Arc;
 
@@ -15,6 +16,14 @@ const FEW_MATRICES: usize = 4;
 /// leave the multiprocessors free.
 const LONG_ON_LINK: usize = 256 << 10;
 
+const PROGRAM: Program<'_> = Program {
+    name: Cow::Borrowed("batched copies"),
+    source: include_str!("copy.cu"),
+    options: &[],
+    functions: &["copy"],
+    consequence: "batched copies take a call of the driver for each matrix",
+};
+
 /// The kernel, if it is the better way and can be had.
 #[inline]
 pub(super) fn kernel_for(copy: &Copy3d, kernels: &OwnKernels) -> Option<Arc<Loaded>> {
@@ -22,14 +31,7 @@ pub(super) fn kernel_for(copy: &Copy3d, kernels: &OwnKernels) -> Option<Arc<Load
     if copy.batch <= FEW_MATRICES || is_long() {
         return None;
     }
-    let program = Program {
-        name: "batched copies",
-        source: include_str!("copy.cu"),
-        options: &[],
-        functions: &["copy"],
-        consequence: "batched copies take a call of the driver for each matrix",
-    };
-    kernels.get(&program).ok()
+    kernels.get(&PROGRAM).ok()
 }
 
 /// The grid and the arguments of that kernel.
@@ -95,4 +97,12 @@ pub(super) unsafe fn by_driver(copy: &Copy3d, matrix: usize, stream: CUstream) -
     };
     // SAFETY: as above.
     unsafe { cu!(cuMemcpy3DAsync_v2(&raw const description, stream)) }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_kernel_compiles_for_the_oldest_gpu_that_cuda_13_knows() {
+        super::PROGRAM.assert_compiles((7, 5));
+    }
 }

@@ -59,7 +59,7 @@ impl GpuDriver {
         let ((major, minor), cublas) = (driver_version()?, dotted(cublas::version()));
         let compiler = Compiler::new(properties.compute_capability, settings.kernel_cache.clone());
         let kernels = Arc::new(OwnKernels::new(context.clone(), compiler));
-        let blas = Blas::new(context.clone(), kernels.clone(), properties);
+        let blas = Blas::new(context.clone(), kernels.clone(), &properties, settings);
         let capabilities = Capabilities {
             versions: format!("driver for CUDA {major}.{minor}, cuBLAS {cublas}"),
             highest_priority: least_priority.abs_diff(greatest),

@@ -1,5 +1,6 @@
 //! The one holder of the library's own kernels.
 
+use std::borrow::Cow;
 use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
@@ -14,12 +15,28 @@ use crate::error::Result;
 /// CUDA C++ that is compiled on first need.
 pub(super) struct Program<'a> {
     /// Tells it from all other programs, and from the same source with other options.
-    pub(super) name: &'static str,
+    pub(super) name: Cow<'static, str>,
     pub(super) source: &'a str,
     pub(super) options: &'a [&'a str],
     pub(super) functions: &'a [&'a str],
     /// What the log warns of, once, if the program cannot be had.
     pub(super) consequence: &'a str,
+}
+
+#[cfg(test)]
+impl Program<'_> {
+    /// Needs NVRTC, but no GPU. A warning fails too, since it would be logged in every user's program.
+    pub(super) fn assert_compiles(&self, compute_capability: (u32, u32)) {
+        let compiled =
+            Compiler::new(compute_capability, None).build(self.source, self.options).unwrap();
+        assert_eq!(compiled.log, "", "{}", self.name);
+        for function in self.functions.iter().map(|name| format!(".text.{name}\0")) {
+            assert!(
+                compiled.image.windows(function.len()).any(|at| at == function.as_bytes()),
+                "{function}"
+            );
+        }
+    }
 }
 
 /// A program's kernels. They last as long as the device, whose release waits for their launches.
@@ -37,7 +54,7 @@ type Slot = Arc<Mutex<Option<Result<Arc<Loaded>>>>>;
 pub(super) struct OwnKernels {
     pub(super) context: Arc<PrimaryContext>,
     pub(super) compiler: Compiler,
-    programs: Mutex<FxHashMap<&'static str, Slot>>,
+    programs: Mutex<FxHashMap<Cow<'static, str>, Slot>>,
 }
 
 impl OwnKernels {
@@ -47,7 +64,7 @@ impl OwnKernels {
 
     /// A failure is final, unless it is for lack of memory.
     pub(super) fn get(&self, program: &Program<'_>) -> Result<Arc<Loaded>> {
-        let slot = self.programs.lock().entry(program.name).or_default().clone();
+        let slot = self.programs.lock().entry(program.name.clone()).or_default().clone();
         let mut slot = slot.lock();
         if let Some(known) = &*slot {
             return known.clone();

@@ -14,7 +14,9 @@ use super::context::{Capturing, Object, PrimaryContext};
 use super::event::GpuEvent;
 use super::kernels::OwnKernels;
 use super::module::GpuFunction;
-use super::vendor::cuda::{LaunchConfig, STREAM_LEGACY, STREAM_PER_THREAD, cuLaunchKernelEx};
+use super::vendor::cuda::{
+    LaunchAttribute, LaunchConfig, STREAM_LEGACY, STREAM_PER_THREAD, cuLaunchKernelEx,
+};
 use super::vendor::status::{Status, cu, retype};
 use super::{copy, wait};
 use crate::backend::{
@@ -56,6 +58,28 @@ impl GpuStream {
         let create = || unsafe { cu!(cuStreamCreateWithPriority(&raw mut raw, flags, priority)) };
         kernels.context.call(create)?;
         Ok(Self::new(kernels, raw, true))
+    }
+
+    /// # Safety
+    /// As for [`RawStream::launch`]. `parameters` point to the kernel's arguments.
+    #[inline]
+    pub(super) unsafe fn launch_with(
+        &self,
+        function: &dyn Function,
+        grid: &Grid,
+        parameters: &[*const u8],
+        attributes: &[LaunchAttribute],
+    ) -> Result<()> {
+        let (function, stream) = (own::<GpuFunction>(function).raw.0, self.raw.0);
+        let Grid { blocks, threads, shared_memory } = *grid;
+        let attribute_count = attributes.len() as u32;
+        let attributes = attributes.first().map_or(ptr::null(), |_| attributes.as_ptr());
+        let config =
+            LaunchConfig { blocks, threads, shared_memory, stream, attributes, attribute_count };
+        // SAFETY: the driver only reads the arguments, during the call.
+        let launch =
+            || unsafe { cuLaunchKernelEx(&config, function, parameters.as_ptr(), ptr::null()) };
+        self.context.call(|| Status { function: "cuLaunchKernelEx", code: launch() })
     }
 
     pub(super) unsafe fn borrow(kernels: &Arc<OwnKernels>, raw: CUstream) -> Result<Self> {
@@ -172,26 +196,14 @@ impl RawStream for GpuStream {
     }
 
     unsafe fn launch(&self, function: &dyn Function, grid: &Grid, args: &Arguments) -> Result<()> {
-        let (function, stream) = (own::<GpuFunction>(function).raw.0, self.raw.0);
-        let Grid { blocks, threads, shared_memory } = *grid;
-        let config = LaunchConfig {
-            blocks,
-            threads,
-            shared_memory,
-            stream,
-            attributes: ptr::null(),
-            attribute_count: 0,
-        };
         let (mut few, mut many) = ([ptr::null(); 8], Vec::new());
         let parameters = few.get_mut(..args.len()).unwrap_or_else(|| {
             many.resize(args.len(), ptr::null());
             &mut many
         });
         parameters.iter_mut().zip(args.bytes()).for_each(|(at, bytes)| *at = bytes.as_ptr());
-        // SAFETY: the caller vouches for the arguments, which the driver only reads, during the call.
-        let launch =
-            || unsafe { cuLaunchKernelEx(&config, function, parameters.as_ptr(), ptr::null()) };
-        self.context.call(|| Status { function: "cuLaunchKernelEx", code: launch() })
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.launch_with(function, grid, parameters, &[]) }
     }
 
     /// Not `cuLaunchHostFunc`: that is never called after a context's error, which would leak the closure.

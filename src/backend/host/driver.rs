@@ -113,7 +113,7 @@ impl Driver for HostDriver {
     fn prepare_gemm(&self, call: &GemmCall) -> Result<GemmNeeds> {
         if call.shape.precision == Precision::Split {
             self.split_warning.call_once(|| {
-                log::warn!("split products are computed in full: they need compute capability 9.0, and this is a host device");
+                log::warn!("split products are computed in full: they need compute capability 9.0 or 8.0, and this is a host device");
             });
         }
         Ok(GemmNeeds {

@@ -15,6 +15,22 @@ use crate::error::Result;
 /// A tile's sides are multiples of this, which keeps its operands as aligned as the whole ones.
 const TILE_STEP: usize = 256;
 
+fn program(element: ElementType) -> Program<'static> {
+    let (name, options) = match element {
+        ElementType::F16 => ("the bias and activation of f16", &["-DF16"]),
+        ElementType::Bf16 => ("the bias and activation of bf16", &["-DBF16"]),
+        ElementType::F32 => ("the bias and activation of f32", &["-DF32"]),
+        _ => ("the bias and activation of f64", &["-DF64"]),
+    };
+    Program {
+        name: name.into(),
+        source: include_str!("epilogue.cu"),
+        options,
+        functions: &["epilogue"],
+        consequence: "products fail whose bias or activation cuBLASLt cannot fuse",
+    }
+}
+
 /// Queues the product, and then its bias and activation.
 ///
 /// # Safety
@@ -27,23 +43,12 @@ pub(super) unsafe fn run(
     workspace: RawAccess,
 ) -> Result<()> {
     let element = call.shape.element;
-    let (name, define) = match element {
-        ElementType::F16 => ("the bias and activation of f16", "-DF16"),
-        ElementType::Bf16 => ("the bias and activation of bf16", "-DBF16"),
-        ElementType::F32 => ("the bias and activation of f32", "-DF32"),
-        _ => ("the bias and activation of f64", "-DF64"),
-    };
+    let program = program(element);
     // Loaded first, so that a failure leaves c as it was.
-    let loaded = kernels.get(&Program {
-        name,
-        source: include_str!("epilogue.cu"),
-        options: &[define],
-        functions: &["epilogue"],
-        consequence: "products fail whose bias or activation cuBLASLt cannot fuse",
-    })?;
+    let loaded = kernels.get(&program)?;
     loaded
         .first_use
-        .call_once(|| log::warn!("cuBLASLt cannot fuse {name}: they take a second pass"));
+        .call_once(|| log::warn!("cuBLASLt cannot fuse {}: they take a second pass", program.name));
     let kernel = &*loaded.functions[0];
     // SAFETY: the caller vouches for the operands. Each tile lies within them, and its sums fit the
     // half of the workspace that cuBLAS is not given.
@@ -118,4 +123,16 @@ unsafe fn finish(
     shape.epilogue_codes().iter().for_each(|value| arguments.push_value(&value.to_ne_bytes()));
     // SAFETY: these are the kernel's arguments, and the caller vouches for the memory.
     unsafe { stream.launch(kernel, &Grid::linear((batch * m * n).min(1 << 22)), &arguments) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ElementType::*;
+
+    #[test]
+    fn the_kernel_compiles_for_every_type() {
+        for program in [F16, Bf16, F32, F64].map(super::program) {
+            [(7, 5), (9, 0)].into_iter().for_each(|gpu| program.assert_compiles(gpu));
+        }
+    }
 }

@@ -25,7 +25,7 @@ use super::stream::GpuStream;
 use crate::backend::{
     GemmCall, GemmNeeds, GemmShape, Handle, Properties, RawAccess, RawStream, own,
 };
-use crate::config::Precision;
+use crate::config::{Precision, Settings};
 use crate::error::Result;
 
 /// Up to this many multiplications, issuing a product takes about as long as computing it, and a kept
@@ -44,17 +44,18 @@ impl Blas {
     pub(super) fn new(
         context: Arc<PrimaryContext>,
         kernels: Arc<OwnKernels>,
-        device: Properties,
+        device: &Properties,
+        settings: &Settings,
     ) -> Arc<Self> {
         // The sizes that cuBLAS's manual recommends.
         let workspace_bytes = if device.compute_capability.0 >= 9 { 32 << 20 } else { 4 << 20 };
-        let split = Split::new(kernels.clone(), device);
+        let split = Split::new(kernels.clone(), device, settings.split_portable);
         Arc::new(Self { context, kernels, split, workspace_bytes })
     }
 
     pub(super) fn prepare(&self, call: &GemmCall) -> Result<GemmNeeds> {
         let precision = match call.shape.precision {
-            Precision::Split => match self.split.prepare(call)? {
+            Precision::Split => match self.split.prepare(&call.shape)? {
                 Some(scratch_bytes) => {
                     return Ok(GemmNeeds { precision: Precision::Split, scratch_bytes });
                 }
@@ -101,7 +102,7 @@ impl Handle for BlasHandle {
         // SAFETY: the caller vouches for the operands and the scratch memory.
         unsafe {
             if call.shape.precision == Precision::Split {
-                blas.split.run(stream, call, scratch)
+                blas.split.run(stream, call, scratch.address)
             } else if (has_epilogue || is_small)
                 && plans.run(&blas.context, cublas.raw(), stream, call, scratch)?
             {

@@ -31,20 +31,24 @@ impl Compiler {
 
     /// Gives an image for the device's own architecture, unless `options` name another.
     pub(super) fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>> {
+        let Compiled { image, log } = self.build(source, options)?;
+        if !log.is_empty() {
+            log::warn!("NVRTC: {log}");
+        }
+        Ok(image)
+    }
+
+    pub(super) fn build(&self, source: &str, options: &[&str]) -> Result<Compiled> {
         let (major, minor) = self.compute_capability;
         let has_architecture = options
             .iter()
             .any(|option| option.starts_with("-arch") || option.starts_with("--gpu-architecture"));
         let architecture = (!has_architecture).then(|| format!("-arch=sm_{major}{minor}"));
         let options: Vec<_> = architecture.as_deref().iter().chain(options).copied().collect();
-        let Compiled { image, log } = match &self.disk {
+        match &self.disk {
             Some(disk) => through(disk, source, &options),
             None => nvrtc::compile(source, &options),
-        }?;
-        if !log.is_empty() {
-            log::warn!("NVRTC: {log}");
         }
-        Ok(image)
     }
 }
 

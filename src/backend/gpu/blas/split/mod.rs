@@ -1,166 +1,148 @@
 //! [`Precision::Split`](crate::kernel::Precision::Split): `f32` products on the tensor cores.
 //!
-//! The kernels are the CUDA files beside this one, and `docs/split.md` has the method.
+//! `docs/split.md` has the method. [`plan`] chooses between the [`fused`] and the [`packed`] product,
+//! whose kernels are in `cuda/`.
 
+mod arguments;
+mod fused;
+mod packed;
 mod plan;
+mod programs;
 
 use std::sync::{Arc, Once};
 
-use bytemuck::{Pod, Zeroable};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
-use self::plan::{PASS_THREADS, PRODUCT_THREADS, Plan, SHARED_BYTES};
-use crate::backend::gpu::kernels::{Loaded, OwnKernels, Program};
-use crate::backend::{
-    Address, Arguments, GemmCall, GemmShape, Grid, Pattern, Properties, RawAccess, RawStream,
-    Scalars,
-};
+use self::plan::{Machine, Plan};
+use self::programs::{Instructions, Variant};
+use crate::backend::gpu::kernels::{Loaded, OwnKernels};
+use crate::backend::gpu::stream::GpuStream;
+use crate::backend::gpu::vendor::cuda::{LaunchAttribute, driver_version};
+use crate::backend::{Address, Function, GemmCall, GemmShape, Grid, Properties};
 use crate::error::{Error, Result};
 
-const SOURCE: &str = concat!(
-    include_str!("layout.cu"),
-    include_str!("split.cu"),
-    include_str!("hopper.cu"),
-    include_str!("result.cu"),
-    include_str!("redo.cu"),
-    include_str!("product.cu"),
-);
-
-/// `Operand` of `layout.cu`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Operand {
-    values: Address,
-    line_step: usize,
-    k_step: usize,
-    halves: Address,
-    info: Address,
-    lines: usize,
-}
-
-/// `Result` of `result.cu`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Output {
-    values: Address,
-    row_step: usize,
-    bias: Address,
-    scalars_at: [Address; 2],
-    scalars: [f32; 2],
-    epilogue: [i32; 2],
-}
+/// With more shapes than this, all plans are forgotten.
+const KEPT_PLANS: usize = 4096;
 
 /// One device's split products.
 pub(super) struct Split {
     kernels: Arc<OwnKernels>,
-    device: Properties,
+    /// Or why this device computes them in full.
+    machine: Result<Machine, String>,
+    starts_early: bool,
+    plans: Mutex<FxHashMap<GemmShape, Option<Arc<Ready>>>>,
     warning: Once,
 }
 
+/// A plan with its programs, in the order of [`Plan::variants`].
+struct Ready {
+    plan: Plan,
+    programs: Vec<Arc<Loaded>>,
+}
+
 impl Split {
-    pub(super) fn new(kernels: Arc<OwnKernels>, device: Properties) -> Self {
-        Self { kernels, device, warning: Once::new() }
+    pub(super) fn new(kernels: Arc<OwnKernels>, device: &Properties, is_portable: bool) -> Self {
+        let machine = Machine::new(device, is_portable);
+        let is_hopper = machine.as_ref().is_ok_and(|it| it.instructions == Instructions::Hopper);
+        // Older drivers cannot capture an early start.
+        let starts_early = is_hopper && driver_version().is_ok_and(|version| version >= (12, 3));
+        Self { kernels, machine, starts_early, plans: Mutex::default(), warning: Once::new() }
     }
 
     /// The bytes of scratch memory. `None`, and a line in the log, if the product is to be computed in
     /// full instead.
-    pub(super) fn prepare(&self, call: &GemmCall) -> Result<Option<usize>> {
-        let (major, minor) = self.device.compute_capability;
-        if (major, minor) != (9, 0) {
-            self.warning.call_once(|| {
-                log::warn!("split products are computed in full: they need compute capability 9.0, and this device has {major}.{minor}");
-            });
-            return Ok(None);
-        }
-        match Plan::new(&call.shape, &self.device) {
-            Ok(plan) => match self.load() {
-                Err(error) if error.is_exhausted() => Err(error),
-                loaded => Ok(loaded.ok().map(|_| plan.scratch_bytes())),
-            },
-            Err(reason) => {
-                let GemmShape { m, n, k, .. } = call.shape;
-                log::debug!("a product of {m}×{n}×{k} is computed in full: {reason}");
-                Ok(None)
-            }
-        }
+    pub(super) fn prepare(&self, shape: &GemmShape) -> Result<Option<usize>> {
+        Ok(self.ready(shape)?.map(|ready| ready.plan.scratch_bytes(shape)))
     }
 
-    fn load(&self) -> Result<Arc<Loaded>> {
-        let options = [
-            "-arch=sm_90a",
-            "-std=c++17",
-            "-default-device",
-            &format!("-DSHARED_BYTES={SHARED_BYTES}"),
-        ];
-        self.kernels.get(&Program {
-            name: "split products",
-            source: SOURCE,
-            options: &options,
-            functions: &["measure", "split", "product"],
-            consequence: "split products are computed in full",
-        })
+    fn ready(&self, shape: &GemmShape) -> Result<Option<Arc<Ready>>> {
+        if let Some(known) = self.plans.lock().get(shape) {
+            return Ok(known.clone());
+        }
+        let ready = match self.make_ready(shape) {
+            Err(error) if error.is_exhausted() => return Err(error),
+            // The holder of the kernels has warned of any other failure.
+            ready => ready.unwrap_or_default().map(Arc::new),
+        };
+        let mut plans = self.plans.lock();
+        if plans.len() >= KEPT_PLANS {
+            plans.clear();
+        }
+        plans.insert(*shape, ready.clone());
+        Ok(ready)
+    }
+
+    fn make_ready(&self, shape: &GemmShape) -> Result<Option<Ready>> {
+        let GemmShape { m, n, k, .. } = shape;
+        match self.machine.as_ref().map(|machine| Plan::choose(shape, machine)) {
+            Ok(Ok(plan)) => {
+                log::debug!("a product of {m}×{n}×{k} is split: {plan:?}");
+                let load = |variant: Variant| variant.with_program(|it| self.kernels.get(it));
+                let programs = plan.variants().into_iter().map(load).collect::<Result<_>>()?;
+                return Ok(Some(Ready { plan, programs }));
+            }
+            Ok(Err(reason)) => {
+                log::debug!("a product of {m}×{n}×{k} is computed in full: {reason}");
+            }
+            Err(reason) => {
+                self.warning
+                    .call_once(|| log::warn!("split products are computed in full: {reason}"));
+            }
+        }
+        Ok(None)
     }
 
     /// # Safety
-    /// As for [`RawStream`], for the operands of `call` and the scratch memory that `prepare` asked for.
+    /// As for [`RawStream`](crate::backend::RawStream), for the operands of `call` and the scratch
+    /// memory that `prepare` asked for. The context is current.
     pub(super) unsafe fn run(
         &self,
-        raw: &dyn RawStream,
+        stream: &GpuStream,
         call: &GemmCall,
-        scratch: RawAccess,
+        scratch: Address,
     ) -> Result<()> {
-        let (shape, kernels) = (&call.shape, self.load()?);
-        let plan = Plan::new(shape, &self.device).map_err(Error::unsupported)?;
-        let [measure, split, product] = [0, 1, 2].map(|at| &*kernels.functions[at]);
-        let pass = Grid::new([plan.patches, 1, 1], [PASS_THREADS, 1, 1]);
-        let tiles = Grid::new([plan.thread_blocks, 1, 1], [PRODUCT_THREADS, 1, 1])
-            .with_shared_memory(SHARED_BYTES);
-        let [a_halves, b_halves, a_info, b_info] =
-            plan.offsets().map(|offset| scratch.address + offset);
-        let (scalars_at, scalars) = match call.scalars {
-            Scalars::Host { alpha, beta } => ([0; 2], [alpha as f32, beta as f32]),
-            Scalars::Device { alpha, beta } => ([alpha, beta], [0.0; 2]),
-        };
-        for index in 0..shape.batch {
-            let [a, b, c] = [(call.a, shape.a), (call.b, shape.b), (call.c, shape.c)]
-                .map(|(first, operand)| first + index * operand.batch_stride * size_of::<f32>());
-            let ((a_down, a_across), (b_down, b_across)) = (shape.a.steps(), shape.b.steps());
-            let a = Operand {
-                values: a,
-                line_step: a_down,
-                k_step: a_across,
-                halves: a_halves,
-                info: a_info,
-                lines: shape.m,
-            };
-            let b = Operand {
-                values: b,
-                line_step: b_across,
-                k_step: b_down,
-                halves: b_halves,
-                info: b_info,
-                lines: shape.n,
-            };
-            let c = Output {
-                values: c,
-                row_step: shape.c.stride,
-                bias: call.bias,
-                scalars_at,
-                scalars,
-                epilogue: shape.epilogue_codes(),
-            };
-            let mut arguments = Arguments::default();
-            [a, b].iter().for_each(|operand| arguments.push_value(bytemuck::bytes_of(operand)));
-            arguments.push_value(&shape.k.to_ne_bytes());
-            // SAFETY: these are the kernels' arguments. They stay within the operands, and within the
-            // scratch memory that the plan lays out.
-            unsafe {
-                raw.fill(a_info, plan.info_bytes() / 4, Pattern::Four(0))?;
-                raw.launch(measure, &pass, &arguments)?;
-                raw.launch(split, &pass, &arguments)?;
-                arguments.push_value(bytemuck::bytes_of(&c));
-                raw.launch(product, &tiles, &arguments)?;
+        let ready = self.ready(&call.shape)?;
+        let Ready { plan, programs } =
+            ready.as_deref().ok_or_else(|| Error::unsupported("this product cannot be split"))?;
+        let launcher = Launcher { stream, starts_early: self.starts_early };
+        // SAFETY: the caller vouches for the memory, and these are the plan's programs.
+        unsafe {
+            match plan {
+                Plan::Fused(fused) => fused.run(&launcher, &programs[0], call, scratch),
+                Plan::Packed(packed) => packed.run(&launcher, programs, call, scratch),
             }
         }
-        Ok(())
+    }
+}
+
+struct Launcher<'a> {
+    stream: &'a GpuStream,
+    starts_early: bool,
+}
+
+impl Launcher<'_> {
+    /// Launches clusters of `ranks` blocks.
+    ///
+    /// # Safety
+    /// `arguments` are the kernel's, and the memory that they name is the caller's to use.
+    unsafe fn launch<const N: usize>(
+        &self,
+        kernel: &dyn Function,
+        grid: Grid,
+        ranks: usize,
+        arguments: [&[u8]; N],
+    ) -> Result<()> {
+        let attributes = [LaunchAttribute::cluster(ranks as u32), LaunchAttribute::EARLY_START];
+        let wanted = usize::from(ranks == 1)..1 + usize::from(self.starts_early);
+        // SAFETY: as above. Each of our kernels waits for the one before it.
+        unsafe {
+            self.stream.launch_with(
+                kernel,
+                &grid,
+                &arguments.map(<[u8]>::as_ptr),
+                &attributes[wanted],
+            )
+        }
     }
 }

@@ -1,30 +1,25 @@
-// What the splitting pass and the product agree on. The files are compiled as one source, by NVRTC
-// alone, so no header is included.
+// What the packing pass and the packed product agree on.
 //
-// A "line" is a row of A or a column of B. Each line is scaled by the power of two that brings its
-// largest entry into [2^14, 2^15), and each entry is then stored as two f16: hi, and lo = entry - hi.
+// Each line is scaled by the power of two that brings its largest entry into [2^14, 2^15), and each
+// entry is then stored as two f16: hi, and lo = (entry - hi) * 2^11.
 //
 // The halves lie in the order in which the product reads them: by tile of 128 lines, then by block of
-// 64 along k, then hi before lo. In such a piece each line has 128 bytes, whose 16-byte chunks are
-// swizzled as wgmma wants them. The last tile has only as many lines as it needs, in eights.
+// 64 along k, then hi before lo. The last tile has only as many lines as it needs, in eights.
 
-typedef unsigned long long u64;
+constexpr int BLOCK = LINE_BYTES / 2;
+constexpr float LO_SCALE = 0x1p11f;
 
-constexpr int TILE = 128;
-constexpr int BLOCK = 64;
-constexpr int LINE_BYTES = BLOCK * 2;
+// Below this, after scaling, an entry is "inexact": its halves may be off by up to 2^-36.
+constexpr float FULLY_HELD = 0x1p-13f;
 
 struct LineInfo {
     unsigned largest;  // The bits of the largest magnitude.
-    unsigned inexact;  // How many entries are too small for hi + lo to hold in full.
+    unsigned inexact;  // How many entries are inexact.
 };
 
-struct Operand {
-    const float* values;
-    u64 line_step, k_step;  // One of them is 1.
+struct Packed : Operand {
     char* halves;
     LineInfo* info;
-    u64 lines;
 };
 
 __device__ bool is_finite(LineInfo info) { return info.largest < 0x7f800000; }
@@ -43,11 +38,11 @@ __device__ float times_power(float x, int power) {
     return x * __int_as_float((half + 127) << 23) * __int_as_float((power - half + 127) << 23);
 }
 
-__device__ int lines_in_tile(const Operand& operand, u64 tile) {
+__device__ int lines_in_tile(const Packed& operand, u64 tile) {
     return (int)min((u64)TILE, (operand.lines - tile * TILE + 7) & ~7ull);
 }
 
 // The hi piece of a tile's block. The lo piece follows it.
-__device__ char* piece(const Operand& operand, u64 tile, u64 block, u64 blocks) {
+__device__ char* piece(const Packed& operand, u64 tile, u64 block, u64 blocks) {
     return operand.halves + (tile * TILE * blocks + block * lines_in_tile(operand, tile)) * 2 * LINE_BYTES;
 }

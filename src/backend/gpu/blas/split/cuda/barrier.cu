@@ -1,0 +1,95 @@
+// Barriers in shared memory, and the copies that complete on them.
+
+struct Barrier {
+    u64 state;
+
+    __device__ void init(unsigned arrivals) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    }
+
+    // Arrives once this thread's `cp.async` copies so far are done.
+    __device__ void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
+    // Waits for the end of the phase of this parity. On a new barrier, parity 1 has ended.
+    __device__ void wait(unsigned parity) {
+        asm volatile("{ .reg .pred done; AGAIN:"
+#if HOPPER
+                     "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+#else
+                     "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;"
+#endif
+                     "@!done bra AGAIN; }" ::"r"(shared_address(this)),
+                     "r"(parity)
+                     : "memory");
+    }
+
+    // One arrival for the whole warp.
+    __device__ void arrive_as_warp() {
+        __syncwarp();
+        if (threadIdx.x % 32 != 0) return;
+        asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(this))
+                     : "memory");
+    }
+
+#if HOPPER
+    // Arrives, and makes the phase also wait for `bytes` of bulk copies.
+    __device__ void arrive_expecting(unsigned bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                     : "memory");
+    }
+#endif
+};
+
+// A place in a ring of stages, each with a barrier.
+template <int LENGTH> struct Ring {
+    int stage = 0;
+    unsigned parity = 0;
+
+    __device__ void advance() {
+        if (++stage == LENGTH) stage = 0, parity ^= 1;
+    }
+};
+
+// Orders this thread's writes to shared memory before the bulk copies and wgmma that follow a barrier.
+__device__ void fence_async() {
+#if HOPPER
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// The driver's description of a matrix, for Hopper's copy engine.
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+
+    __device__ void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
+};
+
+#if HOPPER
+__device__ void bulk_copy(void* to_shared, const void* from, unsigned bytes, Barrier& done) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     shared_address(to_shared)),
+                 "l"(from), "r"(bytes), "r"(shared_address(&done))
+                 : "memory");
+}
+
+__device__ void bulk_copy(void* to_shared, const TensorMap& from, uint3 at, Barrier& done) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+            "r"(shared_address(to_shared)),
+        "l"(&from), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&done))
+        : "memory");
+}
+#endif
+
+// A barrier for `THREADS` threads, whose warps may reach it at different places. Tells whether any voted yes.
+template <int THREADS> __device__ bool vote_at_barrier(int barrier, bool vote) {
+    unsigned any;
+    asm volatile("{ .reg .pred vote, any; setp.ne.u32 vote, %2, 0; barrier.red.or.pred any, %1, %3, vote;"
+                 "selp.u32 %0, 1, 0, any; }"
+                 : "=r"(any)
+                 : "r"(barrier), "r"((unsigned)vote), "n"(THREADS)
+                 : "memory");
+    return any;
+}

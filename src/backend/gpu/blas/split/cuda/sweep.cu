@@ -1,0 +1,142 @@
+// The fused product's walk along k, which splits the operands on their way to the tensor cores.
+//
+// One warpgroup, the feeder, copies blocks of both operands into a ring of stages, and splits the narrow
+// one into a ring of parts. Two more, the multipliers, each split 64 wide lines in registers.
+
+constexpr int MULTIPLIERS = 256;
+// The length of the ring of parts.
+constexpr int AHEAD = HOPPER && WIDTH < 128 ? 3 : 2;
+
+struct Work {
+    Source wide, narrow;
+    union {
+        const Doubts* doubts;  // With `REDO`, the only tiles to compute.
+        double* subtotals;     // A C for each cluster of a tile, if there are several. Rows are whole fours.
+    };
+    Tiles tiles;
+    unsigned k, batch;
+    unsigned slice_depth;      // A multiple of `BLOCK`.
+    unsigned ranks, clusters;  // The thread blocks of a cluster, and the clusters of a tile.
+    unsigned wide_is_b;
+
+    __device__ bool threads_copy() const {
+        return wide.transport != BY_TENSOR_MAP || narrow.transport != BY_TENSOR_MAP;
+    }
+    __device__ unsigned rows() const { return wide_is_b ? narrow.lines : wide.lines; }
+    __device__ unsigned columns() const { return wide_is_b ? wide.lines : narrow.lines; }
+    __device__ unsigned fours() const { return (columns() + 3) / 4; }
+};
+
+struct Maps {
+    TensorMap wide, narrow;
+};
+
+// One thread block's piece of the work.
+struct Piece {
+    unsigned batch, first_wide, first_narrow, cluster, rank, first_k;
+    int blocks;
+};
+
+struct Shared {
+    Parts parts[AHEAD];
+    WideStage wide[STAGES];
+    NarrowStage narrow[STAGES];
+    Barrier copied[STAGES], split[AHEAD], multiplied[AHEAD], met;
+    bool has_failed;
+
+    // After a sweep the rings hold the tile, in the order of C, with four more entries to a row.
+    template <typename T> __device__ T* sums() const {
+        static_assert(TILE * (WIDTH + 4) * sizeof(double) <= sizeof parts + sizeof wide, "the tile does not fit");
+        return (T*)this;
+    }
+};
+
+// Where the next block lies. It carries on from sweep to sweep.
+struct Position {
+    Ring<STAGES> raw;
+    Ring<AHEAD> parts;
+
+    __device__ void advance() { raw.advance(), parts.advance(); }
+};
+
+__device__ void start_copy(Shared& shared, int stage, const Work& work, const Maps& maps, Piece piece, int block) {
+    Barrier& copied = shared.copied[stage];
+    unsigned first_k = piece.first_k + block * BLOCK;
+#if HOPPER
+    // The warps share this, as it takes a while.
+    if (threadIdx.x == MULTIPLIERS + block % 4 * 32) {
+        copied.arrive_expecting(WideStage::bulk_bytes(work.wide) + NarrowStage::bulk_bytes(work.narrow));
+        shared.wide[stage].copy_in_bulk(work.wide, maps.wide, piece.batch, piece.first_wide, first_k, copied);
+        shared.narrow[stage].copy_in_bulk(work.narrow, maps.narrow, piece.batch, piece.first_narrow, first_k, copied);
+    }
+#endif
+    if (work.threads_copy()) {
+        shared.wide[stage].copy(work.wide, piece.batch, piece.first_wide, first_k, work.k);
+        shared.narrow[stage].copy(work.narrow, piece.batch, piece.first_narrow, first_k, work.k);
+        copied.arrive_after_copies();
+    }
+}
+
+template <typename Method, bool ALONG_K> __device__ void split_narrow(const NarrowStage& stage, Parts& parts) {
+    constexpr int COUNT = WIDTH * 8 / FEEDERS, AT_ONCE = COUNT < 4 ? COUNT : 4;
+    int line = threadIdx.x % WIDTH;
+#pragma unroll
+    for (int round = 0; round < COUNT; round += AT_ONCE) {
+        int first = threadIdx.x % FEEDERS / WIDTH * COUNT + round;
+        float4 chunks[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) chunks[i] = stage.chunk(ALONG_K, line, first + i);
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            uint4 hi, lo;
+            Method::split(chunks[i].x, hi.x, lo.x);
+            Method::split(chunks[i].y, hi.y, lo.y);
+            Method::split(chunks[i].z, hi.z, lo.z);
+            Method::split(chunks[i].w, hi.w, lo.w);
+            *(uint4*)(parts.hi + swizzled(line, first + i)) = hi;
+            *(uint4*)(parts.lo + swizzled(line, first + i)) = lo;
+        }
+    }
+}
+
+template <typename Method>
+__device__ void feed(Shared& shared, Position& at, const Work& work, const Maps& maps, Piece piece) {
+    Ring<STAGES> free = at.raw;
+#pragma unroll 1
+    for (int block = AHEAD - STAGES; block < piece.blocks; block++) {
+        // The block that last had these parts is done, and so its stage is free too.
+        if (block >= 0) shared.multiplied[at.parts.stage].wait(at.parts.parity ^ 1);
+        if (block + STAGES - AHEAD < piece.blocks) {
+            start_copy(shared, free.stage, work, maps, piece, block + STAGES - AHEAD);
+            free.advance();
+        }
+        if (block < 0) continue;
+        shared.copied[at.raw.stage].wait(at.raw.parity);
+        const NarrowStage& stage = shared.narrow[at.raw.stage];
+        Parts& parts = shared.parts[at.parts.stage];
+        work.narrow.along_k ? split_narrow<Method, true>(stage, parts) : split_narrow<Method, false>(stage, parts);
+        fence_async();
+        shared.split[at.parts.stage].arrive_as_warp();
+        at.advance();
+    }
+}
+
+template <typename Method>
+__device__ void multiply(Shared& shared, Position& at, const Work& work, Piece piece, Method& method) {
+#pragma unroll 1
+    for (int block = 0; block < piece.blocks; block++, at.advance()) {
+        Fragments fragments;
+        const Parts& parts = shared.parts[at.parts.stage];
+        shared.copied[at.raw.stage].wait(at.raw.parity);
+        shared.wide[at.raw.stage].fragments(work.wide.along_k, fragments.hi);
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            unsigned& hi = fragments.hi[i / 4][i % 4];
+            Method::split(__uint_as_float(hi), hi, fragments.lo[i / 4][i % 4]);
+        }
+        shared.split[at.parts.stage].wait(at.parts.parity);
+        method.multiply(fragments, parts);
+        shared.multiplied[at.parts.stage].arrive_as_warp();
+        method.add();
+    }
+}

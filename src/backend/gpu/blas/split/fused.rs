@@ -1,0 +1,199 @@
+//! The fused product of `cuda/fused.cu`, which splits the operands on their way to the tensor cores.
+
+use bytemuck::{Pod, Zeroable, bytes_of};
+
+use super::Launcher;
+use super::arguments::{Operand, Output, operands};
+use super::programs::{Instructions, TILE, Variant, WIDE_PITCH};
+use crate::backend::gpu::kernels::Loaded;
+use crate::backend::gpu::vendor::cuda::TensorMap;
+use crate::backend::{Address, GemmCall, GemmShape, Grid};
+use crate::error::Result;
+
+/// The entries of k in a stage.
+pub(super) const BLOCK: usize = 32;
+const THREADS: u32 = 384;
+
+/// How a product is cut into the pieces that thread blocks take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Fused {
+    pub(super) instructions: Instructions,
+    /// A tile has this many lines of the narrow operand, and [`TILE`] of the wide one.
+    pub(super) width: usize,
+    pub(super) wide_is_b: bool,
+    /// k is divided among this many thread blocks of a cluster,
+    pub(super) ranks: usize,
+    /// and among this many clusters.
+    pub(super) clusters: usize,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Source {
+    operand: Operand,
+    transport: u32,
+    along_k: u32,
+}
+
+/// `Work` of `cuda/sweep.cu`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Work {
+    sources: [Source; 2],
+    scratch: Address,
+    tiles: [u32; 2],
+    k: u32,
+    batch: u32,
+    slice_depth: u32,
+    ranks: u32,
+    clusters: u32,
+    wide_is_b: u32,
+}
+
+impl Fused {
+    pub(super) fn variant(&self) -> Variant {
+        Variant::Fused { instructions: self.instructions, width: self.width }
+    }
+
+    /// Along the wide operand, and along the narrow one.
+    pub(super) fn tiles(&self, shape: &GemmShape) -> [usize; 2] {
+        let (wide, narrow) = if self.wide_is_b { (shape.n, shape.m) } else { (shape.m, shape.n) };
+        [wide.div_ceil(TILE), narrow.div_ceil(self.width)]
+    }
+
+    /// The blocks of k that a thread block takes.
+    pub(super) fn slice_blocks(&self, shape: &GemmShape) -> usize {
+        shape.k.div_ceil(BLOCK).div_ceil(self.ranks * self.clusters)
+    }
+
+    /// For the subtotals of the clusters.
+    pub(super) fn scratch_bytes(&self, shape: &GemmShape) -> usize {
+        match self.clusters {
+            1 => 0,
+            clusters => {
+                clusters * shape.batch * shape.m * shape.n.next_multiple_of(4) * size_of::<f64>()
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Split::run`](super::Split::run), with the program of [`Self::variant`].
+    pub(super) unsafe fn run(
+        &self,
+        launcher: &Launcher<'_>,
+        program: &Loaded,
+        call: &GemmCall,
+        scratch: Address,
+    ) -> Result<()> {
+        let GemmShape { m, n, batch, .. } = call.shape;
+        let [wide, narrow] = self.tiles(&call.shape);
+        let blocks = [wide * narrow * self.ranks, self.clusters, batch].map(|count| count as u32);
+        // SAFETY: the caller vouches for the memory. The subtotals are written before they are read.
+        unsafe {
+            let work = self.launch(launcher, program, self.variant(), blocks, call, scratch)?;
+            if self.clusters == 1 {
+                return Ok(());
+            }
+            let output = Output::new(call);
+            let arguments = [bytes_of(&work), bytes_of(&output)];
+            launcher.launch(
+                &*program.functions[1],
+                Grid::linear(batch * m * n.next_multiple_of(4)),
+                1,
+                arguments,
+            )
+        }
+    }
+
+    /// Computes the half tiles that the packed product has listed at `doubts`, with `blocks` thread blocks.
+    ///
+    /// # Safety
+    /// As for [`Split::run`](super::Split::run), with the program of [`Variant::Redo`].
+    pub(super) unsafe fn redo(
+        launcher: &Launcher<'_>,
+        program: &Loaded,
+        blocks: u32,
+        call: &GemmCall,
+        doubts: Address,
+    ) -> Result<()> {
+        let halves = Self {
+            instructions: Instructions::Hopper,
+            width: TILE / 2,
+            wide_is_b: true,
+            ranks: 1,
+            clusters: 1,
+        };
+        // SAFETY: as above.
+        unsafe { halves.launch(launcher, program, Variant::Redo, [blocks, 1, 1], call, doubts) }
+            .map(drop)
+    }
+
+    unsafe fn launch(
+        &self,
+        launcher: &Launcher<'_>,
+        program: &Loaded,
+        variant: Variant,
+        blocks: [u32; 3],
+        call: &GemmCall,
+        scratch: Address,
+    ) -> Result<Work> {
+        let (shape, [a, b]) = (&call.shape, operands(call));
+        let (wide, narrow) = if self.wide_is_b { (b, a) } else { (a, b) };
+        let wide = self.source(wide, shape, TILE, WIDE_PITCH);
+        let narrow = self.source(narrow, shape, self.width, self.width);
+        let work = Work {
+            sources: [wide.0, narrow.0],
+            scratch,
+            tiles: self.tiles(shape).map(|count| count as u32),
+            k: shape.k as u32,
+            batch: shape.batch as u32,
+            slice_depth: (self.slice_blocks(shape) * BLOCK) as u32,
+            ranks: self.ranks as u32,
+            clusters: self.clusters as u32,
+            wide_is_b: self.wide_is_b.into(),
+        };
+        let grid =
+            Grid::new(blocks, [THREADS, 1, 1]).with_shared_memory(variant.shared_bytes() as u32);
+        let (output, maps) = (Output::new(call), [wide.1, narrow.1]);
+        let arguments = [bytes_of(&work), bytes_of(&output), bytes_of(&maps)];
+        // SAFETY: these are the kernel's arguments, and it stays within the operands and the scratch memory.
+        unsafe { launcher.launch(&*program.functions[0], grid, self.ranks, arguments) }?;
+        Ok(work)
+    }
+
+    /// How an operand gets into a stage of `lines` lines, or of `pitch` entries for each k. The result
+    /// of the product is the same for each way.
+    fn source(
+        &self,
+        operand: Operand,
+        shape: &GemmShape,
+        lines: usize,
+        pitch: usize,
+    ) -> (Source, TensorMap) {
+        const BY_WORDS: u32 = 0;
+        const BY_CHUNKS: u32 = 1;
+        const BY_TENSOR_MAP: u32 = 2;
+        let along_k = operand.k_step == 1;
+        let (row_step, sizes, boxes) = match along_k {
+            true => (operand.line_step, [shape.k, operand.lines], [BLOCK, lines]),
+            false => (operand.k_step, [operand.lines, shape.k], [pitch, BLOCK]),
+        };
+        let strides = [row_step, operand.batch_step].map(|step| step * size_of::<f32>());
+        let is_aligned = (operand.values | strides[0] | strides[1]).is_multiple_of(16);
+        let batch = if operand.batch_step == 0 { 1 } else { shape.batch };
+        let map = (is_aligned && self.instructions == Instructions::Hopper).then(|| {
+            let sizes = [sizes[0], sizes[1], batch].map(|size| size as u64);
+            let boxes = [boxes[0] as u32, boxes[1] as u32, 1];
+            TensorMap::new(operand.values, sizes, strides.map(|bytes| bytes as u64), boxes, along_k)
+        });
+        let transport = match map {
+            Some(Some(_)) => BY_TENSOR_MAP,
+            None if is_aligned => BY_CHUNKS,
+            _ => BY_WORDS,
+        };
+        (
+            Source { operand, transport, along_k: along_k.into() },
+            map.flatten().unwrap_or(TensorMap::zeroed()),
+        )
+    }
+}

@@ -1,0 +1,139 @@
+//! Which product to run, and how to cut it up: a pure function of the shape and the device.
+
+mod cost;
+
+use super::fused::{self, Fused};
+use super::packed::{self, Packed};
+use super::programs::{Instructions, Variant};
+use crate::backend::{GemmShape, Properties};
+
+/// What scratch memory may take beyond the size of the operands.
+const SPARE_BYTES: usize = 32 << 20;
+/// A smaller product is all launch, and not worth a compile.
+const LEAST_MULTIPLICATIONS: usize = 1 << 21;
+/// The most that every Hopper GPU allows in a cluster.
+const MOST_RANKS: usize = 8;
+
+/// All that a plan depends on in a device.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Machine {
+    pub(super) instructions: Instructions,
+    /// A Hopper GPU stands in for an A100, to test its kernels. It splits even where that is slower.
+    pub(super) is_forced: bool,
+    pub(super) processors: usize,
+    /// The memory's peak, in bytes a microsecond.
+    pub(super) bandwidth: f64,
+}
+
+impl Machine {
+    /// An error is the reason to leave all products to cuBLAS.
+    ///
+    /// Other GPUs' tensor cores are too slow in TF32 and `f64` to gain, or have not been tried.
+    pub(super) fn new(device: &Properties, is_portable: bool) -> Result<Self, String> {
+        let instructions = match device.compute_capability {
+            (9, 0) if is_portable => Instructions::Ampere,
+            (9, 0) => Instructions::Hopper,
+            (8, 0) => Instructions::Ampere,
+            (major, minor) => {
+                return Err(format!(
+                    "they need compute capability 9.0 or 8.0, and this device has {major}.{minor}"
+                ));
+            }
+        };
+        let is_forced = is_portable && device.compute_capability == (9, 0);
+        let bandwidth = device.peak_bandwidth.map_or(2e6, |bytes| bytes as f64 / 1e6);
+        Ok(Self {
+            instructions,
+            is_forced,
+            processors: device.processors.max(1) as usize,
+            bandwidth,
+        })
+    }
+
+    /// How many clusters run at once. Each lies within a group of about 16 multiprocessors, and cards of
+    /// one model differ in their groups. This is a low guess, so that all of them give the same bits.
+    pub(super) fn resident_clusters(&self, ranks: usize) -> usize {
+        let grouped = self.processors * 10 / 11;
+        let count = if ranks <= 2 {
+            self.processors / ranks
+        } else {
+            grouped / 16 * (16 / ranks) + grouped % 16 / ranks
+        };
+        count.max(1)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Plan {
+    Fused(Fused),
+    Packed(Packed),
+}
+
+impl Plan {
+    /// The plan with the least estimated time, or the reason to leave the product to cuBLAS.
+    pub(super) fn choose(shape: &GemmShape, machine: &Machine) -> Result<Self, &'static str> {
+        let GemmShape { m, n, k, batch, .. } = *shape;
+        if (m * n).saturating_mul(k).saturating_mul(batch) < LEAST_MULTIPLICATIONS {
+            return Err("it is so small that splitting would be slower, or no faster");
+        } else if m.min(n) == 1 {
+            return Err("cuBLAS multiplies by a vector as fast as the memory allows");
+        }
+        let timed = candidates(shape, machine).map(|plan| (cost::of(&plan, shape, machine), plan));
+        match timed.min_by(|left, right| left.0.total_cmp(&right.0)) {
+            Some((time, plan)) if machine.is_forced || time < cost::in_full(shape, machine) => {
+                Ok(plan)
+            }
+            Some(_) => Err("splitting would be slower"),
+            None => Err("it has too many tiles or matrices for one launch"),
+        }
+    }
+
+    pub(super) fn variants(&self) -> Vec<Variant> {
+        match self {
+            Self::Fused(fused) => vec![fused.variant()],
+            Self::Packed(_) => vec![Variant::Packed, Variant::Redo],
+        }
+    }
+
+    pub(super) fn scratch_bytes(&self, shape: &GemmShape) -> usize {
+        match self {
+            Self::Fused(fused) => fused.scratch_bytes(shape),
+            Self::Packed(_) => packed::offsets(shape)[5],
+        }
+    }
+}
+
+/// Every plan that can be launched and keeps to its scratch memory.
+fn candidates(shape: &GemmShape, machine: &Machine) -> impl Iterator<Item = Plan> {
+    let Machine { instructions, processors, .. } = *machine;
+    let is_hopper = instructions == Instructions::Hopper;
+    let mut plans = Vec::new();
+    for (&width, wide_is_b) in
+        instructions.widths().iter().flat_map(|width| [(width, true), (width, false)])
+    {
+        let whole = Fused { instructions, width, wide_is_b, ranks: 1, clusters: 1 };
+        let tiles: usize = whole.tiles(shape).iter().product();
+        if tiles > i32::MAX as usize / MOST_RANKS || shape.batch > u16::MAX.into() {
+            continue;
+        }
+        let blocks = shape.k.div_ceil(fused::BLOCK);
+        for ranks in 1..=if is_hopper { blocks.min(MOST_RANKS) } else { 1 } {
+            // k is divided further only to fill half a wave, one, or two.
+            let resident = machine.resident_clusters(ranks);
+            plans.extend([0, resident / 2, resident, resident * 2].map(|room| {
+                let clusters = (room / (tiles * shape.batch)).clamp(1, blocks / ranks);
+                Plan::Fused(Fused { ranks, clusters, ..whole })
+            }));
+        }
+    }
+    if is_hopper && packed::tiles(shape) <= i32::MAX as usize {
+        plans.push(Plan::Packed(Packed { processors }));
+    }
+    let operand_bytes = (shape.m + shape.n).saturating_mul(shape.k * size_of::<f32>());
+    plans
+        .into_iter()
+        .filter(move |plan| plan.scratch_bytes(shape).saturating_sub(operand_bytes) <= SPARE_BYTES)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,130 @@
+use fastrand::Rng;
+
+use super::*;
+use crate::backend::{ElementType, Operand};
+use crate::config::Precision;
+
+fn device(compute_capability: (u32, u32), processors: u32, terabytes: f64) -> Properties {
+    Properties {
+        id: 0,
+        name: String::new(),
+        uuid: String::new(),
+        pci_address: None,
+        compute_capability,
+        total_memory: 80 << 30,
+        processors,
+        max_threads_per_block: 1024,
+        max_block: [1024, 1024, 64],
+        max_grid: [i32::MAX as u32, 65_535, 65_535],
+        max_shared_memory: 163 << 10,
+        peak_bandwidth: Some((terabytes * 1e12) as u64),
+    }
+}
+
+fn h200(is_portable: bool) -> Machine {
+    Machine::new(&device((9, 0), 132, 4.8), is_portable).unwrap()
+}
+
+fn a100() -> Machine {
+    Machine::new(&device((8, 0), 108, 2.0), false).unwrap()
+}
+
+fn shape([m, n, k]: [usize; 3], batch: usize) -> GemmShape {
+    let dense = |rows: usize, stride: usize| Operand {
+        transposed: false,
+        stride,
+        batch_stride: rows * stride,
+    };
+    let (a, b, c) = (dense(m, k), dense(k, n), dense(m, n));
+    let (element, precision) = (ElementType::F32, Precision::Split);
+    GemmShape { element, precision, m, n, k, batch, a, b, c, bias: None, activation: None }
+}
+
+fn fused(sizes: [usize; 3], batch: usize, machine: &Machine) -> Fused {
+    match Plan::choose(&shape(sizes, batch), machine) {
+        Ok(Plan::Fused(fused)) => fused,
+        other => panic!("{sizes:?}: {other:?}"),
+    }
+}
+
+#[test]
+fn gpus_that_would_lose_stay_with_cublas() {
+    for capability @ (major, minor) in [(7, 5), (8, 6), (8, 7), (8, 9), (10, 0), (12, 0)] {
+        let reason = Machine::new(&device(capability, 128, 1.0), true).unwrap_err();
+        assert!(
+            reason.ends_with(&format!("9.0 or 8.0, and this device has {major}.{minor}")),
+            "{reason}"
+        );
+    }
+}
+
+#[test]
+fn tiny_products_vectors_and_mostly_empty_tiles_stay_with_cublas() {
+    let cases = [
+        ([64; 3], 1),
+        ([4096, 4096, 0], 1),
+        ([1, 4096, 4096], 1),
+        ([8192, 8192, 4], 1),
+        ([8; 3], 60_000),
+    ];
+    for machine in [h200(false), a100()] {
+        for (sizes, batch) in cases {
+            assert!(Plan::choose(&shape(sizes, batch), &machine).is_err(), "{sizes:?}");
+        }
+    }
+}
+
+#[test]
+fn large_products_are_packed_only_with_hoppers_instructions() {
+    for sizes in [[2048; 3], [4096; 3], [16_384; 3], [48_000, 1024, 2816], [9124, 5124, 1760]] {
+        let plan = Plan::choose(&shape(sizes, 1), &h200(false));
+        assert_eq!(plan, Ok(Plan::Packed(Packed { processors: 132 })));
+        let Fused { instructions, width, ranks, clusters, .. } = fused(sizes, 1, &a100());
+        assert_eq!((instructions, width, ranks, clusters), (Instructions::Ampere, 64, 1, 1));
+    }
+}
+
+#[test]
+fn narrow_and_middle_products_keep_most_of_the_gpu_busy() {
+    let squares = [512, 640, 768, 896, 1024].map(|side| [side; 3]);
+    let rows =
+        [8, 16, 32, 64, 128].into_iter().flat_map(|rows| [[rows, 4096, 4096], [4096, rows, 4096]]);
+    for sizes @ [m, n, _] in rows.chain(squares).chain([[8, 512, 500_000]]) {
+        let plan = fused(sizes, 1, &h200(false));
+        let blocks =
+            plan.tiles(&shape(sizes, 1)).iter().product::<usize>() * plan.ranks * plan.clusters;
+        assert!(blocks >= 90 && plan.width <= m.min(n).max(16), "{sizes:?}: {plan:?}");
+        assert!(m.min(n) > 64 || plan.wide_is_b == (n > m), "{sizes:?}: {plan:?}");
+    }
+    let heads = fused([512, 512, 512], 96, &h200(false));
+    assert_eq!((heads.ranks, heads.clusters), (1, 1));
+}
+
+#[test]
+fn every_plan_can_be_launched_and_keeps_to_its_scratch_memory() {
+    let one_slice = Machine::new(&device((9, 0), 1, 0.4), false).unwrap();
+    let (mut random, mut checked) = (Rng::with_seed(1), 0);
+    for _ in 0..2000 {
+        let sizes @ [m, n, k] = [(); 3].map(|()| 2f64.powf(random.f64().powi(2) * 31.0) as usize);
+        let batch = if random.bool() { 1 } else { 2f64.powf(random.f64() * 18.0) as usize };
+        let shape = shape(sizes, batch);
+        for machine in [h200(false), h200(true), a100(), one_slice] {
+            for plan in candidates(&shape, &machine) {
+                checked += 1;
+                assert!(cost::of(&plan, &shape, &machine).is_normal());
+                assert!(plan.scratch_bytes(&shape).saturating_sub(SPARE_BYTES) / 4 <= (m + n) * k);
+                let Plan::Fused(fused @ Fused { ranks, clusters, .. }) = plan else {
+                    assert_eq!(machine.instructions, Instructions::Hopper);
+                    continue;
+                };
+                assert!(ranks <= if machine.instructions == Instructions::Hopper { 8 } else { 1 });
+                assert!(fused.tiles(&shape).iter().product::<usize>() * ranks < 1 << 31);
+                assert!(clusters.max(batch) < 1 << 16);
+                assert!(fused.slice_blocks(&shape) * fused::BLOCK * ranks * clusters >= k);
+                // The kernels count the subtotals in 32 bits.
+                assert!(fused.scratch_bytes(&shape) / 8 < 1 << 32);
+            }
+        }
+    }
+    assert!(checked > 100_000);
+}
