@@ -47,8 +47,30 @@ MUTANTS: dict[str, list[Edit]] = {
     "no wait before reusing a block": [
         Edit(HISTORY, "let is_kept = |point", "elsewhere.clear(); let is_kept = |point"),
     ],
-    "no wait before freeing a block": [
-        Edit("src/memory/allocator/mod.rs", "self.frees.push(", "uses.clear(); self.frees.push("),
+    "no wait before another stream's memory is reused": [
+        Edit(
+            "src/memory/allocator/state.rs",
+            "keep_latest(&mut uses);",
+            "uses.retain(|point| point.timeline.id == freed.home); keep_latest(&mut uses);",
+        ),
+    ],
+    "a free range forgets its history": [
+        Edit("src/memory/allocator/cache.rs", "after(last_use)", "after(last_use.and(None))"),
+    ],
+    "a page goes back before its history has passed": [
+        Edit("src/memory/allocator/state.rs", "last.point.is_over())?", "last.point.is_over())? | true"),
+    ],
+    "a pool's replays are not ordered": [
+        Edit("src/memory/temporaries/pool.rs", "capture.adopt(&Access::exclusive(pool), &[])?;", ""),
+    ],
+    "what outlives a capture stays shared": [
+        Edit("src/memory/temporaries/pool.rs", "allocator.back(run.clone())", "Ok(())"),
+    ],
+    "a branch reuses another's temporary without a wait": [
+        Edit("src/order/capture.rs", "used.shadow.history.add_reads(earlier);", ""),
+    ],
+    "a sleep loses what only a graph holds": [
+        Edit("src/device/sleep.rs", ".chain(allocator.orphans())", ""),
     ],
     "no wait before reusing a pinned slot": [
         Edit("src/memory/pinned/arena.rs", ".push(uses,", ".push(Default::default(),"),

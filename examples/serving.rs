@@ -1,4 +1,5 @@
-//! A model serves 64 concurrent requests on tokio, with a graph for each batch size.
+//! A model serves 64 concurrent requests on tokio, with a graph for each batch size. The graphs share
+//! their temporaries and workspaces through one pool.
 //!
 //! One task gathers the requests that are waiting into a batch, and replays the smallest graph that
 //! holds it. It does not wait for the answers: each batch's download is awaited by a task of its own.
@@ -10,7 +11,7 @@ use std::process::ExitCode;
 use anstream::println;
 use gpu_device_manager::kernel::{Activation, Gemm, Grid, Kernel, Module};
 use gpu_device_manager::{
-    Backend, Device, DeviceBuffer, Download, GpuDeviceManager, Graph, Stream,
+    Backend, Device, DeviceBuffer, Download, GpuDeviceManager, Graph, GraphPool, Stream,
 };
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
@@ -71,15 +72,16 @@ struct Plan {
 }
 
 impl Plan {
-    /// The graph keeps the weights, the kernel and its own temporaries alive.
+    /// The graph keeps the weights, the kernel and the pool's memory alive.
     fn capture(
         stream: &Stream,
+        pool: &GraphPool,
         weights: &Weights<DeviceBuffer<f32>>,
         softmax: &Kernel,
         size: usize,
     ) -> Result<Self> {
         let input = stream.alloc_zeroed(size * INPUTS)?;
-        let (graph, output) = stream.capture(|stream| {
+        let (graph, output) = stream.capture_in(pool, |stream| {
             let mut hidden = stream.alloc(size * HIDDEN)?;
             let (x, w) = (input.matrix(size, INPUTS)?, weights.hidden.matrix(INPUTS, HIDDEN)?);
             Gemm::new(x, w, hidden.matrix_mut(size, HIDDEN)?)
@@ -188,8 +190,11 @@ async fn simulate(gpu: &GpuDeviceManager) -> Result<()> {
         output: stream.upload(&weights.output)?,
     };
     let softmax = softmax_kernel(&stream.device())?;
-    let plans = BATCH_SIZES.iter().map(|&size| Plan::capture(&stream, &uploaded, &softmax, size));
-    let plans = plans.collect::<Result<_>>()?;
+    let pool = stream.device().graph_pool()?;
+    let capture = |&size| Plan::capture(&stream, &pool, &uploaded, &softmax, size);
+    let plans: Vec<_> = BATCH_SIZES.iter().map(capture).collect::<Result<_>>()?;
+    let in_use = stream.device().stats()?.in_use >> 20;
+    println!("{} graphs in one pool; {in_use} MiB of memory in use", plans.len());
 
     let (sender, requests) = mpsc::channel(CLIENTS);
     let question = |_| {

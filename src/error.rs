@@ -54,6 +54,11 @@ pub enum ErrorKind {
     #[non_exhaustive]
     Released { device: u32 },
 
+    /// The device has given its memory back, and takes no work.
+    #[error("device {device} is asleep: wake it first")]
+    #[non_exhaustive]
+    Asleep { device: u32 },
+
     /// No device has this id.
     #[error("device id {id} is out of range: the device count is {count}")]
     #[non_exhaustive]
@@ -90,8 +95,12 @@ pub enum ErrorKind {
     InvalidArgument { reason: String },
 
     /// Device memory is short even after every cache was emptied. Sizes are in bytes.
+    ///
+    /// `fragmented` is the free memory between live buffers, which could neither hold the request in one
+    /// piece nor be moved. `is_fragmentation` tells whether the request would have fitted with it.
     #[error(
-        "out of memory on device {device}: asked for {}; {} in use, {} cached, {} free, limit {}{}",
+        "out of memory on device {device}{}: asked for {}; {} in use, {} cached, {} free, limit {}{}",
+        if *is_fragmentation { format!(", through fragmentation ({} are free between buffers)", ByteSize(*fragmented)) } else { String::new() },
         ByteSize(*requested), ByteSize(*in_use), ByteSize(*cached), ByteSize(*free), ByteSize(*limit),
         if largest.is_empty() { String::new() } else { format!("; largest: {}", largest.join(", ")) }
     )]
@@ -104,6 +113,8 @@ pub enum ErrorKind {
         free: u64,
         limit: u64,
         largest: Vec<String>,
+        fragmented: u64,
+        is_fragmentation: bool,
     },
 
     /// Something other than a device buffer could not be had: host memory, a thread, a handle.

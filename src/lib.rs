@@ -66,6 +66,10 @@ mod readme {}
 mod guide {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/memory.md")]
+mod memory_page {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/collectives.md")]
 mod collectives {}
 
@@ -76,10 +80,10 @@ mod guarantees {}
 pub use bytemuck::Pod;
 
 pub use backend::Properties;
-pub use config::{Backend, Config, check};
+pub use config::{AllocatorMode, Backend, Config, check};
 pub use error::{Error, ErrorKind, Rejected, Result};
-pub use graph::Graph;
+pub use graph::{Graph, GraphPool};
 pub use manager::{GpuDeviceManager, Selection};
-pub use memory::{DeviceBuffer, DeviceSlice, PinnedBuffer};
+pub use memory::{DeviceBuffer, DeviceSlice, GrowableBuffer, PinnedBuffer};
 pub use stream::{Device, Download, Event, Stats, Stream};
 pub use trace::init_logging;

@@ -4,10 +4,12 @@ mod alloc;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod host_gemm;
+mod pool;
 mod product;
 mod race;
 mod report;
 mod scale;
+mod sleep;
 mod soak;
 mod table;
 #[path = "../../examples/common/temporary.rs"]
@@ -74,8 +76,12 @@ enum Name {
     Launch,
     /// Upload, product and download, pipelined on three streams
     Overlap,
+    /// The memory of 35 graphs of one network, in one pool and apart
+    Pool,
     /// The cost of operations among many buffers and streams
     Scale,
+    /// Giving a device's memory back, and waking with 8 GiB of contents
+    Sleep,
     /// Mixed work on many threads, which must not leak
     Soak,
     /// A small network's forward pass, from host memory to host memory
@@ -111,6 +117,8 @@ fn run(name: Name, options: &Options, report: &mut Report) -> Result<()> {
     match name {
         Name::Alloc => alloc::run(device, options, report),
         Name::Scale => scale::run(device, report),
+        Name::Pool => pool::run(report),
+        Name::Sleep => sleep::run(&manager, device, report),
         Name::Soak => soak::run(&manager, options, report),
         #[cfg(feature = "cuda")]
         _ => gpu::run(name, &manager, options, report),

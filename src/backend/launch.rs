@@ -2,6 +2,8 @@
 
 use std::any::Any;
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Acquire};
 
 use smallvec::SmallVec;
 
@@ -64,6 +66,8 @@ impl RawAccess {
 pub(crate) struct Arguments {
     list: SmallVec<[Argument; 8]>,
     values: SmallVec<[u8; 64]>,
+    /// The index of each argument that is a whole growable buffer, and that buffer's bytes.
+    growable: Vec<(usize, Arc<AtomicUsize>)>,
 }
 
 #[derive(Clone)]
@@ -78,6 +82,27 @@ impl Arguments {
     #[inline]
     pub(crate) fn push_buffer(&mut self, access: RawAccess) {
         self.list.push(Argument::Buffer(access));
+    }
+
+    /// The next argument is a buffer that may grow to more `bytes` before a replay.
+    #[cold]
+    pub(crate) fn expect_growth(&mut self, bytes: &Arc<AtomicUsize>) {
+        self.growable.push((self.list.len(), bytes.clone()));
+    }
+
+    pub(crate) fn has_growable(&self) -> bool {
+        !self.growable.is_empty()
+    }
+
+    /// The arguments, with such buffers as long as they are now.
+    pub(crate) fn grown(&self) -> Self {
+        let mut grown = self.clone();
+        for (index, bytes) in &self.growable {
+            if let Argument::Buffer(access) = &mut grown.list[*index] {
+                access.bytes = bytes.load(Acquire);
+            }
+        }
+        grown
     }
 
     #[inline]

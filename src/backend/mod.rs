@@ -91,12 +91,8 @@ pub(crate) struct Capabilities {
     pub(crate) versions: String,
     pub(crate) highest_priority: u32,
     pub(crate) workspace_bytes: usize,
-}
-
-pub(crate) struct MemoryInfo {
-    pub(crate) free: u64,
-    pub(crate) reserved: u64,
-    pub(crate) peak_reserved: u64,
+    /// The unit of mapping, if the device has virtual memory.
+    pub(crate) page_bytes: Option<usize>,
 }
 
 /// An open device.
@@ -114,11 +110,16 @@ pub(crate) trait Driver: Send + Sync {
     unsafe fn borrow_raw_stream(&self, raw: *mut c_void) -> Result<Arc<dyn RawStream>>;
     fn create_event(&self, timed: bool) -> Result<Box<dyn RawEvent>>;
 
-    fn memory_info(&self) -> Result<MemoryInfo>;
-    /// Returns the memory of completed frees to the system.
-    fn trim(&self) -> Result<()>;
-    fn alloc_pinned(&self, bytes: usize) -> Result<Box<dyn Pinned>>;
-    /// Lets `peer` copy to and from this device's memory directly, if it can.
+    fn free_memory(&self) -> Result<u64>;
+    /// Device memory at a fixed address. Dropping it may wait for the whole device.
+    fn alloc_segment(&self, bytes: usize) -> Result<Box<dyn Allocation>>;
+    /// Addresses for whole pages, without memory. Drop it after the mappings in it.
+    fn reserve(&self, bytes: usize) -> Result<Box<dyn Allocation>>;
+    /// Whole pages of device memory, without an address.
+    fn create_pages(&self, bytes: usize) -> Result<Box<dyn Pages>>;
+    /// Initialised host memory that every device can copy to and from without the host's help.
+    fn alloc_pinned(&self, bytes: usize) -> Result<Box<dyn Allocation>>;
+    /// Lets `peer` copy to and from this device's mapped pages directly, if it can.
     fn share_with(&self, peer: u32) -> Result<bool>;
 
     fn create_handle(&self, library: Library) -> Result<Box<dyn Handle>>;
@@ -149,10 +150,6 @@ pub(crate) trait RawStream: Any + Send + Sync {
     fn is_idle(&self) -> Result<bool>;
     fn synchronize(&self) -> Result<()>;
 
-    /// The memory may be used by work that is ordered after this call.
-    fn alloc(&self, bytes: usize) -> Result<Address>;
-    unsafe fn free(&self, address: Address) -> Result<()>;
-
     unsafe fn copy(&self, copy: Copy3d) -> Result<()>;
     unsafe fn fill(&self, address: Address, count: usize, pattern: Pattern) -> Result<()>;
     unsafe fn launch(&self, function: &dyn Function, grid: &Grid, args: &Arguments) -> Result<()>;
@@ -172,9 +169,16 @@ pub(crate) trait RawEvent: Any + Send + Sync {
     fn elapsed_since(&self, start: &dyn RawEvent) -> Result<Duration>;
 }
 
-/// Initialised host memory that every device can copy to and from without the host's help.
-pub(crate) trait Pinned: Send + Sync {
+/// A range of addresses.
+pub(crate) trait Allocation: Send + Sync {
     fn address(&self) -> Address;
+}
+
+/// Device memory that can be mapped as a whole, at any number of addresses. Drop it after its mappings.
+pub(crate) trait Pages: Send + Sync {
+    /// Puts the pages at reserved addresses that have none, until the result is dropped. Neither step
+    /// waits for the device: work that still uses the addresses then faults.
+    fn map(&self, address: Address) -> Result<Box<dyn Send + Sync>>;
 }
 
 /// A captured graph. Dropping it lets replays finish.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use lazy_static::lazy_static;
 
-use super::{Backend, Config, Precision, Settings};
+use super::{AllocatorMode, Backend, Config, Precision, Settings};
 use crate::config::check::Checker;
 use crate::error::{Error, Result};
 
@@ -29,7 +29,12 @@ impl Variable {
     }
 }
 
-const VARIABLES: [Variable; 13] = [
+const VARIABLES: [Variable; 14] = [
+    Variable {
+        suffix: "ALLOCATOR",
+        apply: |config, text| Ok(config.allocator(allocator(text)?)),
+        show: |settings| Some(format!("{:?}", settings.allocator).to_lowercase()),
+    },
     Variable {
         suffix: "BACKEND",
         apply: |config, text| Ok(config.backend(backend(text)?)),
@@ -151,6 +156,15 @@ fn parse(variables: impl Iterator<Item = (String, String)>) -> Result<Config> {
 
 fn bad_value(name: &str, text: &str, expected: &str) -> Error {
     Error::setting(name, format!("{text:?} is not {expected}"))
+}
+
+fn allocator(text: &str) -> Result<AllocatorMode, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "pages" => Ok(AllocatorMode::Pages),
+        "segments" => Ok(AllocatorMode::Segments),
+        "separate" => Ok(AllocatorMode::Separate),
+        _ => Err("pages, segments or separate"),
+    }
 }
 
 fn backend(text: &str) -> Result<Backend, &'static str> {

@@ -49,6 +49,22 @@ pub enum Precision {
     Tf32,
 }
 
+/// How a device's buffers get their memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AllocatorMode {
+    /// From reserved addresses that are backed page by page. On a device without virtual memory this
+    /// is `Segments`, and the log says so.
+    #[default]
+    Pages,
+    /// From fixed segments. The device cannot sleep, growable buffers are backed in full, a pool's
+    /// graphs share only their workspaces, and copies between devices go through the host.
+    Segments,
+    /// As `Segments`, with one allocation of the driver for each buffer, of its exact size. It is
+    /// slow, and lets `compute-sanitizer` see every overrun.
+    Separate,
+}
+
 /// A manager's settings. What is not set here comes from the environment variable that each method
 /// names, or else has its default. Bad values are reported by the first call that needs a device.
 ///
@@ -66,6 +82,7 @@ pub enum Precision {
 #[must_use]
 pub struct Config {
     backend: Option<Backend>,
+    allocator: Option<AllocatorMode>,
     memory_limit: Option<u64>,
     pinned_limit: Option<u64>,
     copy_threads: Option<usize>,
@@ -104,8 +121,14 @@ impl Config {
         Self { kernel_cache: Some(folder), ..self }
     }
 
+    /// `GPU_MANAGER_ALLOCATOR=pages|segments|separate`.
+    pub fn allocator(self, mode: AllocatorMode) -> Self {
+        Self { allocator: Some(mode), ..self }
+    }
+
     /// `GPU_MANAGER_MEMORY_LIMIT`: the bytes that buffers, workspaces and caches may take on each
-    /// device. The default is all of the device's memory.
+    /// device. What is reserved for them stays within that and two pages of 2 MiB.
+    /// The default is all of the device's memory.
     pub fn memory_limit(self, bytes: u64) -> Self {
         Self { memory_limit: Some(bytes), ..self }
     }
@@ -197,6 +220,7 @@ impl Config {
         let kernel_cache = kernel_cache.map(std::path::absolute).transpose();
         Ok(Settings {
             backend,
+            allocator: self.allocator.or(environment.allocator).unwrap_or_default(),
             memory_limit: self.memory_limit.or(environment.memory_limit),
             pinned_limit: within("pinned_limit", pinned_limit, 8 << 10, isize::MAX as u64)?
                 as usize,
@@ -251,6 +275,7 @@ fn within<T: PartialOrd + fmt::Debug>(name: &str, value: T, least: T, most: T) -
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) backend: Backend,
+    pub(crate) allocator: AllocatorMode,
     pub(crate) memory_limit: Option<u64>,
     pub(crate) pinned_limit: usize,
     pub(crate) copy_threads: usize,

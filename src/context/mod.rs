@@ -14,12 +14,13 @@ mod watch;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 pub(crate) use self::counters::{CopiedBytes, Counters};
 use self::event::EventPool;
 pub(crate) use self::issue::Issue;
 pub(crate) use self::pending::Pending;
-pub(crate) use self::point::{Point, Points, count_done};
+pub(crate) use self::point::{Point, Points, count_done, keep_latest};
 use self::registry::Registry;
 pub(crate) use self::timeline::{Role, Timeline};
 pub(crate) use self::watch::Watch;
@@ -39,6 +40,8 @@ pub(crate) struct Context {
     pub(crate) events: EventPool,
     pub(crate) counters: Counters,
     pub(crate) tracer: Tracer,
+    /// Each operation reads it under its stream's lock.
+    is_asleep: AtomicBool,
 }
 
 impl Context {
@@ -51,7 +54,7 @@ impl Context {
         let properties = platform.properties(id)?;
         let health = Arc::new(Health::new(id));
         let driver = platform.open(id, health.clone())?;
-        let (streams, events, counters, tracer) = Default::default();
+        let (streams, events, counters, tracer, is_asleep) = Default::default();
         Ok(Arc::new(Self {
             manager,
             properties,
@@ -62,6 +65,7 @@ impl Context {
             events,
             counters,
             tracer,
+            is_asleep,
         }))
     }
 
@@ -74,6 +78,22 @@ impl Context {
 
     pub(crate) fn id(&self) -> u32 {
         self.properties.id
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_asleep(&self) -> bool {
+        self.is_asleep.load(SeqCst)
+    }
+
+    pub(crate) fn set_asleep(&self, is_asleep: bool) {
+        self.is_asleep.store(is_asleep, SeqCst);
+    }
+
+    /// Checks that the device takes work, and has its memory.
+    #[inline]
+    pub(crate) fn check_awake(&self) -> Result<()> {
+        self.health.check()?;
+        if self.is_asleep() { Err(ErrorKind::Asleep { device: self.id() }.into()) } else { Ok(()) }
     }
 
     /// The byte to fill reused memory with, in checking mode.

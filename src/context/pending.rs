@@ -5,7 +5,6 @@
 use std::collections::BTreeMap;
 
 use super::point::{Point, Points};
-use super::timeline::Timeline;
 use crate::error::Result;
 
 /// A stream's id, a count on it, and a serial number. So each stream's points lie together, in order.
@@ -77,15 +76,15 @@ impl<T> Pending<T> {
         Ok(())
     }
 
-    /// The first value that is listed under `timeline`, if it `fits` and waits for no other stream.
-    /// Later work on that stream may use it.
-    pub(crate) fn take_behind(
+    /// The oldest of the values that `fit`, if there are at least `least` of those.
+    pub(crate) fn take_oldest(
         &mut self,
-        timeline: &Timeline,
+        least: usize,
         fits: impl Fn(&T) -> bool,
     ) -> Option<(Points, T)> {
-        let mut own = self.values.range((timeline.id, 0, 0)..(timeline.id + 1, 0, 0));
-        let key = *own.next().filter(|(_, (points, value))| points.len() == 1 && fits(value))?.0;
+        let fitting = || self.values.iter().filter(|(_, (_, value))| fits(value));
+        fitting().nth(least - 1)?;
+        let key = *fitting().min_by_key(|(key, _)| key.2)?.0;
         self.values.remove(&key)
     }
 
@@ -94,10 +93,9 @@ impl<T> Pending<T> {
         self.pushed
     }
 
-    /// The points that the first `pushed` values still wait for.
-    pub(crate) fn points_of_first(&self, pushed: u64) -> impl Iterator<Item = &Point> {
-        let early = self.values.iter().filter(move |(key, _)| key.2 <= pushed);
-        early.flat_map(|(_, (points, _))| points)
+    /// The points that the values still wait for.
+    pub(crate) fn points(&self) -> impl Iterator<Item = &Point> {
+        self.values.values().flat_map(|(points, _)| points)
     }
 
     /// Waits for all the work, whatever fails, and gives the values.

@@ -1,5 +1,6 @@
 //! A moment on a stream, and the ways to wait for it.
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
@@ -23,6 +24,12 @@ impl fmt::Display for Point {
 }
 
 pub(crate) type Points = SmallVec<[Point; 2]>;
+
+/// Keeps only the latest point of each stream.
+pub(crate) fn keep_latest(points: &mut Points) {
+    points.sort_unstable_by_key(|point| (point.timeline.id, Reverse(point.count)));
+    points.dedup_by_key(|point| point.timeline.id);
+}
 
 impl Timeline {
     pub(crate) fn point(self: &Arc<Self>, count: u64) -> Point {
@@ -71,6 +78,17 @@ impl Point {
             }
             found => Ok(matches!(found, Found::Passed)),
         }
+    }
+
+    /// Whether the work before the point touches no memory any more, even if its device is lost. Unlike
+    /// [`is_done`](Self::is_done), the first call already finds a stream that has finished.
+    pub(crate) fn is_over(&self) -> Result<bool> {
+        if self.is_lost() {
+            self.drain();
+            return Ok(true);
+        }
+        // A closed stream cannot be asked, and has its last event.
+        Ok(self.has_passed() || self.timeline.is_idle().unwrap_or(false) || self.is_done()?)
     }
 
     pub(crate) fn wait(&self) -> Result<()> {

@@ -107,6 +107,12 @@ impl Registry {
         closing.iter().try_for_each(Point::wait)
     }
 
+    /// Like [`synchronize`](Self::synchronize), with the operations that other threads are queueing.
+    pub(crate) fn quiesce(&self) -> Result<()> {
+        self.snapshot().0.iter().for_each(|timeline| drop(timeline.issue()));
+        self.synchronize()
+    }
+
     /// Like [`synchronize`](Self::synchronize), but after a failure too no work runs any more.
     pub(crate) fn drain(&self) -> Result<()> {
         self.synchronize().inspect_err(|_| {

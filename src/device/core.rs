@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use bytesize::ByteSize;
+use parking_lot::Mutex;
 
+use super::sleep::Saved;
 use crate::backend::{Library, Properties};
 use crate::context::{Context, Role};
 use crate::error::Result;
@@ -17,6 +19,8 @@ pub(crate) struct DeviceCore {
     pub(crate) handles: Arc<Handles>,
     /// The default stream's cache, which has that stream's timeline.
     pub(crate) default_cache: Arc<Cache>,
+    /// What was kept on the host, while the device sleeps.
+    pub(super) sleeping: Mutex<Option<Vec<Saved>>>,
 }
 
 impl DeviceCore {
@@ -33,7 +37,7 @@ impl DeviceCore {
         } = &*context;
         let (size, versions) = (ByteSize(*total_memory), &driver.capabilities().versions);
         log::info!("opened device {id}: {name}, {size}; {} backend, {versions}", settings.backend);
-        Ok(Arc::new(Self { context, memory, handles, default_cache }))
+        Ok(Arc::new(Self { context, memory, handles, default_cache, sleeping: Mutex::default() }))
     }
 
     /// Closes the streams, waits for their work, and frees all that users do not hold. The device is
@@ -41,6 +45,7 @@ impl DeviceCore {
     pub(crate) fn release(&self) -> Result<()> {
         let Self { context, memory, handles, .. } = self;
         context.health.release();
+        drop(self.sleeping.lock().take());
         let closed = context.streams.close_all();
         deferred::run();
         memory.allocator.close_caches();
@@ -48,7 +53,7 @@ impl DeviceCore {
         let result = context.health.check_not_lost().and(result);
         handles.destroy_idle();
         context.tracer.set_recorder(None);
-        let (id, in_use) = (context.id(), memory.allocator.usage().0);
+        let (id, in_use) = (context.id(), memory.allocator.usage().in_use);
         if in_use > 0 {
             log::warn!(
                 "device {id}: {} of buffers are alive at release; largest: {}",

@@ -1,6 +1,7 @@
 //! The device that users hold.
 
 mod core;
+mod sleep;
 mod stats;
 
 use std::fmt;
@@ -10,11 +11,12 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 pub(crate) use self::core::DeviceCore;
+pub use self::sleep::Sleep;
 pub use self::stats::Stats;
 use crate::backend::Properties;
 use crate::config::Backend;
 use crate::error::Result;
-use crate::memory::PinnedBuffer;
+use crate::memory::{GrowableBuffer, PinnedBuffer};
 use crate::process::entry::{Disposed, api};
 
 /// An open device, from [`GpuDeviceManager::device`](crate::GpuDeviceManager::device). Clones are the
@@ -68,6 +70,14 @@ impl Device {
     pub fn alloc_pinned<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
         let place = Location::caller();
         api("alloc_pinned", || PinnedBuffer::new(&self.0.memory, len, place))
+    }
+
+    /// An empty buffer that can [grow](GrowableBuffer::grow) to `capacity` elements. It takes addresses
+    /// for them all, and no memory yet, so the capacity may be more than the device has.
+    #[track_caller]
+    pub fn alloc_growable<T: Pod>(&self, capacity: usize) -> Result<GrowableBuffer<T>> {
+        let place = Location::caller();
+        api("alloc_growable", || GrowableBuffer::new(&self.0.memory, capacity, place))
     }
 
     /// Waits for the work queued so far on all of the device's streams, dropped ones too. It does not

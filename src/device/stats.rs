@@ -9,12 +9,14 @@ use super::Device;
 use crate::backend::{Library, Route};
 use crate::error::Result;
 use crate::handles::HandleCounts;
+use crate::memory::Usage;
 use crate::process::entry::api;
 
 /// What a device holds at one moment, with peaks and totals since it was opened. It prints as a
 /// table, and with the cargo feature `serde` it serializes under these names.
 ///
-/// Sizes are in bytes, with each buffer rounded up to its size class: by at most 512 bytes or 1/128.
+/// Sizes are in bytes, with each buffer rounded up to a multiple of 512. Growable buffers and the graphs of a
+/// pool count in whole pages.
 ///
 /// ```
 /// # use gpu_device_manager::{Config, GpuDeviceManager};
@@ -36,11 +38,11 @@ pub struct Stats {
     pub in_use: u64,
     /// The most that `in_use` has been.
     pub peak_in_use: u64,
-    /// The memory that streams keep for reuse.
+    /// The memory that dropped buffers have left, and that is kept for reuse.
     pub cached: u64,
     /// The most that `cached` has been.
     pub peak_cached: u64,
-    /// The size of the driver's pool, which holds both.
+    /// The memory that has been taken from the driver: both of those, and the rest of their pages.
     pub reserved: u64,
     /// The most that `reserved` has been.
     pub peak_reserved: u64,
@@ -48,7 +50,7 @@ pub struct Stats {
     pub pinned: u64,
     /// The most that `pinned` has been.
     pub peak_pinned: u64,
-    /// The device's free memory, outside the pool.
+    /// The device's free memory, beyond what is reserved.
     pub free: u64,
     /// The most that `in_use` and `cached` may come to.
     pub limit: u64,
@@ -123,23 +125,22 @@ impl Device {
             core.context.health.check()?;
             let (memory, context) = (&core.memory, &core.context);
             memory.allocator.collect()?;
-            let (info, (in_use, cached)) =
-                (core.context.driver.memory_info()?, memory.allocator.usage());
-            let ((peak_in_use, peak_cached), copied) =
-                (memory.allocator.peaks(), &context.counters.copied);
+            let (Usage { in_use, cached, reserved }, peaks) =
+                (memory.allocator.usage(), memory.allocator.peaks());
+            let copied = &context.counters.copied;
             let (pinned, peak_pinned) = memory.pinned.totals();
             Ok(Stats {
                 device: self.id(),
                 in_use,
-                peak_in_use: peak_in_use.max(in_use),
+                peak_in_use: peaks.in_use.max(in_use),
                 cached,
-                peak_cached: peak_cached.max(cached),
-                reserved: info.reserved,
-                peak_reserved: info.peak_reserved,
+                peak_cached: peaks.cached.max(cached),
+                reserved,
+                peak_reserved: peaks.reserved,
                 pinned,
                 peak_pinned,
-                free: info.free,
-                limit: memory.allocator.limit,
+                free: context.driver.free_memory()?,
+                limit: memory.allocator.limit(),
                 uploaded: copied.get(Route::Up),
                 downloaded: copied.get(Route::Down),
                 copied: copied.get(Route::OnDevices) + copied.get(Route::OnHost),

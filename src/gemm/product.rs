@@ -10,7 +10,7 @@ use crate::backend::{Activation, Bias, ElementType, GemmCall, GemmShape, Library
 use crate::config::Precision;
 use crate::error::{Error, ErrorKind, Result};
 use crate::handles::Lease;
-use crate::memory::{Layout, OwnedBlock, Region};
+use crate::memory::{Layout, Lifetime, OwnedBlock, Region};
 use crate::order::{Access, Mode, Operation};
 use crate::stream::Stream;
 
@@ -157,7 +157,7 @@ fn scratch_for(
     let memory = &stream.core().memory;
     let needs = memory.allocator.with_recovery(|| memory.context.driver.prepare_gemm(call))?;
     call.shape.precision = needs.precision;
-    match stream.alloc_block(needs.scratch_bytes, place) {
+    match stream.alloc_block(needs.scratch_bytes, Lifetime::Operation, place) {
         Err(error)
             if needs.precision == Precision::Split
                 && matches!(error.kind(), ErrorKind::OutOfMemory { .. }) =>

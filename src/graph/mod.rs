@@ -1,11 +1,15 @@
 //! Graphs: work that is recorded once and replayed at the cost of one launch.
 #![allow(unsafe_code)]
 
+mod pool;
+
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
+pub use self::pool::GraphPool;
 use crate::error::{Error, Result};
+use crate::memory::{Pool, Temporaries};
 use crate::order::{self, Access, Capture, Captured, History, Operation, Owner, Resource};
 use crate::process::entry::{Disposed, api};
 use crate::process::life;
@@ -31,11 +35,12 @@ impl Owner for GraphCore {
 }
 
 /// Ends a capture that an error or a panic is leaving.
-struct Unfinished<'a>(&'a Capture);
+struct Unfinished<'a>(&'a Capture, Option<Arc<Temporaries>>);
 
 impl Drop for Unfinished<'_> {
     fn drop(&mut self) {
         if life::is_running() {
+            _ = self.1.as_deref().map(Temporaries::finish);
             _ = self.0.finish();
         }
     }
@@ -46,7 +51,10 @@ impl Stream {
     ///
     /// The code may allocate, upload, copy, fill, multiply, launch, [`enqueue`](Self::enqueue),
     /// [`fork`](Self::fork) and [`join`](Self::join). Buffers that it returns hold their values after a
-    /// replay. Downloads, callbacks, timed events, replays, copies between devices and anything that
+    /// replay, and what it drops is reused within the graph. So a buffer that it allocates may be
+    /// overwritten early in each replay: allocate inputs and state before the capture.
+    ///
+    /// Downloads, callbacks, timed events, replays, copies between devices and anything that
     /// waits on the host are errors, which leave the capture intact. This stream and all others stay
     /// usable meanwhile, from any thread.
     ///
@@ -93,16 +101,29 @@ impl Stream {
         &self,
         record: impl FnOnce(&Stream) -> Result<R, E>,
     ) -> Result<(Graph, R), E> {
+        self.record_graph(None, record)
+    }
+
+    #[track_caller]
+    fn record_graph<R, E: From<Error>>(
+        &self,
+        pool: Option<&Arc<Pool>>,
+        record: impl FnOnce(&Stream) -> Result<R, E>,
+    ) -> Result<(Graph, R), E> {
         let context = &self.core().context;
         let capture = api("capture", || {
             self.timeline().refuse_capture("it cannot hold another capture")?;
+            context.check_awake()?;
+            pool.iter().try_for_each(|pool| context.check_owner(&pool.memory.context, false))?;
             Capture::begin(context)
         })?;
-        let (_unfinished, temporaries) = (Unfinished(&capture), Arc::default());
+        let mut unfinished = Unfinished(&capture, None);
+        let temporaries = api("capture", || Temporaries::new(&capture, self.cache(), pool))?;
+        unfinished.1 = Some(temporaries.clone());
         let result =
             order::while_capturing(&capture, || record(&self.capturing(&capture, &temporaries)))?;
-        drop(temporaries);
         let captured = api("capture", || {
+            temporaries.finish()?;
             capture.finish().and_then(|captured| context.health.check().map(|()| captured))
         })?;
         log::debug!(

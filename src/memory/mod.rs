@@ -3,16 +3,21 @@
 
 mod allocator;
 mod buffer;
+mod free_ranges;
 mod pinned;
+mod temporaries;
 
 use std::sync::Arc;
 
 use self::allocator::Allocator;
-pub(crate) use self::allocator::{Cache, Temporaries};
+pub(crate) use self::allocator::{Cache, Usage};
 pub(crate) use self::buffer::{Block, Layout, OwnedBlock, Region};
-pub use self::buffer::{DeviceBuffer, DeviceSlice, DeviceView, DeviceViewMut, Matrix, MatrixMut};
+pub use self::buffer::{
+    DeviceBuffer, DeviceSlice, DeviceView, DeviceViewMut, GrowableBuffer, Matrix, MatrixMut,
+};
 use self::pinned::PinnedPool;
 pub use self::pinned::{PinnedBuffer, PinnedReadGuard, PinnedWriteGuard};
+pub(crate) use self::temporaries::{Lifetime, Pool, Temporaries};
 use crate::backend::ALIGNMENT;
 use crate::context::Context;
 use crate::error::{Error, Result};

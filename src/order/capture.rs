@@ -18,7 +18,7 @@ use super::ranges::Ranges;
 use super::resource::{Access, Hold, Mode, Resource};
 use super::submit;
 use crate::backend::{Address, RawGraph, RawStream, Route};
-use crate::context::{Context, CopiedBytes, Point, Role, Timeline};
+use crate::context::{Context, CopiedBytes, Point, Points, Role, Timeline};
 use crate::error::{Error, ErrorKind, Result};
 
 pub(crate) struct Capture {
@@ -35,7 +35,7 @@ struct State {
     /// By a fork's id, the count up to which it was joined.
     joined: FxHashMap<u64, u64>,
     /// In the order of first use, in which a graph frees: unlike that of addresses, it is repeatable.
-    used: Vec<Used>,
+    used: Vec<Option<Used>>,
     /// The index in `used`, by the address of the real resource.
     indices: FxHashMap<usize, usize>,
     /// By address.
@@ -49,6 +49,8 @@ pub(super) struct Used {
     shadow: Resource,
     /// Also true of a temporary whose bytes no operation has written.
     is_written: bool,
+    /// Whether its next use counts as a write, and so waits for all earlier ones.
+    is_inherited: bool,
     pub(super) read: Ranges,
     pub(super) written: Ranges,
 }
@@ -73,8 +75,13 @@ fn key(resource: &Resource) -> usize {
     std::ptr::from_ref(resource).addr()
 }
 
-fn ended() -> Error {
-    Error::capture("it has ended, and its streams take no more work")
+#[cold]
+fn warn_of_overwritten(resource: &Resource) {
+    if let Some(tag) = &resource.tag {
+        log::warn!(
+            "a capture reads {tag} before it writes it, and each replay first uses that memory for a temporary that was dropped: allocate inputs before the capture"
+        );
+    }
 }
 
 fn new_branch(context: &Arc<Context>, role: Role) -> Result<Arc<Timeline>> {
@@ -87,16 +94,27 @@ fn join(timeline: &Arc<Timeline>, name: &'static str, point: &Point) -> Result<(
 }
 
 impl State {
+    fn get(&self, index: usize) -> &Used {
+        self.used[index].as_ref().expect("a forgotten resource has no index")
+    }
+
     /// Gives the resource's index in `used`.
     fn add(&mut self, Access { resource, owner, mode, bytes, .. }: &Access<'_>) -> usize {
         let index = *self.indices.entry(key(resource)).or_insert_with(|| {
             let shadow =
                 Resource::new(resource.context.clone(), resource.tag.clone(), History::default());
             let (read, written) = Default::default();
-            self.used.push(Used { hold: owner.hold(), shadow, is_written: false, read, written });
+            self.used.push(Some(Used {
+                hold: owner.hold(),
+                shadow,
+                is_written: false,
+                is_inherited: false,
+                read,
+                written,
+            }));
             self.used.len() - 1
         });
-        let used = &mut self.used[index];
+        let used = self.used[index].as_mut().expect("it has an index");
         if mode.reads() {
             used.read.insert(bytes.clone());
         }
@@ -118,8 +136,12 @@ impl Capture {
         Ok(Arc::new(Self { origin, state, copied: CopiedBytes::default() }))
     }
 
+    pub(crate) fn ended() -> Error {
+        Error::capture("it has ended, and its streams take no more work")
+    }
+
     fn with<R>(&self, change: impl FnOnce(&mut State) -> R) -> Result<R> {
-        self.state.lock().as_mut().map(change).ok_or_else(ended)
+        self.state.lock().as_mut().map(change).ok_or_else(Self::ended)
     }
 
     /// A branch that starts at `start`.
@@ -137,9 +159,21 @@ impl Capture {
         self.with(|state| _ = state.kept.entry(Arc::as_ptr(value).addr()).or_insert(value.clone()))
     }
 
-    /// Makes the graph own a resource and declare `access`, with no operation.
-    pub(crate) fn adopt(&self, access: &Access<'_>) -> Result<()> {
-        self.with(|state| _ = state.add(access))
+    /// Makes the graph own a new resource and declare `access`, with no operation. Its first use waits
+    /// for `earlier`, the uses of its memory by resources that were [forgotten](Self::forget).
+    pub(crate) fn adopt(&self, access: &Access<'_>, earlier: &[Point]) -> Result<()> {
+        self.with(|state| {
+            let index = state.add(access);
+            let used = state.used[index].as_mut().expect("it was just added");
+            used.shadow.history.add_reads(earlier);
+            used.is_inherited = !earlier.is_empty();
+        })
+    }
+
+    /// Makes the graph do without a resource whose memory another one covers. Gives its last uses.
+    pub(crate) fn forget(&self, resource: &Resource) -> Option<Points> {
+        let take = |state: &mut State| state.used[state.indices.remove(&key(resource))?].take();
+        self.with(take).ok()?.map(|used| used.shadow.history.pending(true))
     }
 
     /// Looks at what the capture has done with `resource`, if it has used it.
@@ -148,8 +182,7 @@ impl Capture {
         resource: &Resource,
         look: impl FnOnce(&Used) -> R,
     ) -> Option<R> {
-        let found =
-            |state: &mut State| Some(look(&state.used[*state.indices.get(&key(resource))?]));
+        let found = |state: &mut State| Some(look(state.get(*state.indices.get(&key(resource))?)));
         self.with(found).ok()?
     }
 
@@ -167,16 +200,27 @@ impl Capture {
         accesses: &[Access<'_>],
         work: impl FnOnce(&dyn RawStream) -> Result<R>,
     ) -> Result<(u64, R)> {
+        accesses
+            .iter()
+            .try_for_each(|access| access.resource.history.check_admitted(timeline.role))?;
         self.with(|state| {
             let indices: SmallVec<[_; 8]> =
                 accesses.iter().map(|access| state.add(access)).collect();
             let shadow = |(access, index): (&Access<'_>, usize)| {
-                let Used { hold, shadow, .. } = &state.used[index];
-                Access { resource: shadow, ..hold.access(access.mode, access.bytes.clone()) }
+                let Used { hold, shadow, is_inherited, .. } = state.get(index);
+                if *is_inherited && access.mode == Mode::Read {
+                    warn_of_overwritten(shadow);
+                }
+                let mode = if *is_inherited { Mode::ReadWrite } else { access.mode };
+                Access { resource: shadow, ..hold.access(mode, access.bytes.clone()) }
             };
-            let shadows: SmallVec<[_; 8]> = accesses.iter().zip(indices).map(shadow).collect();
+            let shadows: SmallVec<[_; 8]> =
+                accesses.iter().zip(indices.iter().copied()).map(shadow).collect();
             let result = submit::order(timeline, operation, &shadows, work);
             drop(shadows);
+            for &index in indices.iter().filter(|_| result.is_ok()) {
+                state.used[index].iter_mut().for_each(|used| used.is_inherited = false);
+            }
             match (&result, operation.after) {
                 // After the driver's failure the recording cannot be trusted; after our refusal it can.
                 (Err(error), _)
@@ -197,7 +241,7 @@ impl Capture {
     /// Ends the capture and closes its streams, whatever state it is in.
     pub(crate) fn finish(&self) -> Result<Captured> {
         let State { forks, joined, used, kept, mut first_failure, .. } =
-            self.state.lock().take().ok_or_else(ended)?;
+            self.state.lock().take().ok_or_else(Self::ended)?;
         for end in forks.iter().map(Timeline::end) {
             if joined.get(&end.timeline.id).is_none_or(|&count| count < end.count) {
                 first_failure
@@ -211,7 +255,9 @@ impl Capture {
         let raw = self.origin.raw().and_then(|raw| raw.end_capture());
         [&self.origin].into_iter().chain(&forks).for_each(|branch| branch.close());
         first_failure.map_or(Ok(()), Err)?;
-        let held = used.into_iter().map(|Used { hold, is_written, read, .. }| match read.hull() {
+        let held = used.into_iter().flatten().map(|Used { hold, is_written, read, .. }| match read
+            .hull()
+        {
             Some(bytes) if is_written => (hold, Mode::ReadWrite, bytes),
             None if is_written => (hold, Mode::Write, 0..0),
             bytes => (hold, Mode::Read, bytes.unwrap_or(0..0)),

@@ -7,11 +7,23 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use crate::context::{Point, Points, Role, Timeline};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// For this many operations after a resource has crossed streams, each is followed by an event. A
 /// pipeline's buffers keep renewing that; weights that crossed once stop paying for it.
 const EAGER_OPERATIONS: u8 = 32;
+
+/// The count of a write that never ends, and so makes every other use take the path of a conflict.
+const WITHHELD: u64 = u64::MAX;
+
+pub(super) fn check_not_withheld(point: &Point) -> Result<()> {
+    match point.count {
+        WITHHELD => Err(Error::capture(
+            "a buffer that is allocated in a pool has memory of its own only once its capture has ended well: use it through that capture's stream, or afterwards",
+        )),
+        _ => Ok(()),
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct History {
@@ -34,9 +46,27 @@ impl History {
         Self { uses: Mutex::new(uses), has_new_stream: AtomicBool::new(false) }
     }
 
-    /// The history of memory that was allocated at `point`. That counts as a write.
-    pub(crate) fn allocated(point: Point) -> Self {
-        Self::of(Uses { write: Some(point), ..Uses::default() })
+    /// The history of memory whose earlier owners may use it until `point`. That counts as a write.
+    pub(crate) fn after(point: Option<Point>) -> Self {
+        Self::of(Uses { write: point, ..Uses::default() })
+    }
+
+    /// Refuses every use outside the capture that `branch` belongs to, until [`admit`](Self::admit).
+    pub(crate) fn withhold(&self, branch: &Arc<Timeline>) {
+        self.lock().set_write(branch, WITHHELD);
+    }
+
+    pub(crate) fn admit(&self) {
+        self.uses.lock().write = None;
+    }
+
+    /// Fails if the resource is withheld from a stream of this `role`.
+    pub(super) fn check_admitted(&self, role: Role) -> Result<()> {
+        let uses = self.uses.lock();
+        uses.write
+            .iter()
+            .filter(|point| point.timeline.role != role)
+            .try_for_each(check_not_withheld)
     }
 
     /// The history of a part that is ordered independently from here on.
@@ -46,9 +76,13 @@ impl History {
 
     /// Takes a part's history back. Only a write may follow, as the part's write is kept as a read.
     pub(crate) fn merge(&self, part: &History) {
-        let pending = part.pending(true);
+        self.add_reads(&part.pending(true));
+    }
+
+    /// Makes the next write wait for `points`.
+    pub(super) fn add_reads(&self, points: &[Point]) {
         let mut locked = self.lock();
-        pending.iter().for_each(|point| locked.add_read(&point.timeline, point.count));
+        points.iter().for_each(|point| locked.add_read(&point.timeline, point.count));
     }
 
     #[inline(always)]
@@ -74,7 +108,9 @@ impl History {
 
     /// Waits on the host until a reader, or a writer, would have nothing to wait for.
     pub(crate) fn wait(&self, write: bool) -> Result<()> {
-        self.pending(write).iter().try_for_each(Point::wait)
+        self.pending(write)
+            .iter()
+            .try_for_each(|point| check_not_withheld(point).and_then(|()| point.wait()))
     }
 
     /// Whether [`pending_elsewhere`](Self::pending_elsewhere) could find anything.

@@ -7,10 +7,10 @@ use crate::backend::Address;
 
 /// Ranges that neither overlap nor touch: each one's end, by its start.
 #[derive(Default)]
-pub(super) struct Ranges(BTreeMap<Address, Address>);
+pub(crate) struct Ranges(BTreeMap<Address, Address>);
 
 impl Ranges {
-    pub(super) fn insert(&mut self, Range { mut start, mut end }: Range<Address>) {
+    pub(crate) fn insert(&mut self, Range { mut start, mut end }: Range<Address>) {
         if start == end {
             return;
         }
@@ -24,7 +24,7 @@ impl Ranges {
     }
 
     /// The parts of `range` that are in the set, last first.
-    pub(super) fn within(&self, range: &Range<Address>) -> impl Iterator<Item = Range<Address>> {
+    pub(crate) fn within(&self, range: &Range<Address>) -> impl Iterator<Item = Range<Address>> {
         let before_end = self.0.range(..range.end).rev();
         let parts = before_end.map(|(&start, &end)| start.max(range.start)..end.min(range.end));
         parts.take_while(|part| !part.is_empty())

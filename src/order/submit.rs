@@ -12,7 +12,7 @@ use super::operation::{EventTiming, Operation};
 use super::resource::{Access, Resource};
 use super::wait::Waits;
 use crate::backend::RawStream;
-use crate::context::{Issue, Timeline};
+use crate::context::{Issue, Role, Timeline};
 use crate::error::{Error, Result};
 use crate::process::entry::Inside;
 use crate::trace::{Scope, TracedOperation};
@@ -54,6 +54,9 @@ fn prepare<'a>(
     operation: &Operation<'_>,
     accesses: &[Access<'_>],
 ) -> Result<Option<Box<Scope<'a>>>> {
+    if timeline.context.is_asleep() {
+        check_asleep(timeline, accesses)?;
+    }
     if issue.is_event_wanted() && !operation.may_block {
         issue.record_earlier()?;
     }
@@ -92,6 +95,18 @@ fn prepare<'a>(
     }
     let is_shown = timeline.context.tracer.is_on() || log::max_level() == log::LevelFilter::Trace;
     Ok(if is_shown { show(timeline, issue, operation, accesses, &waits) } else { None })
+}
+
+/// Lets only those copies through that save and restore a sleeping device's memory. They alone run on
+/// a private stream and name no user's buffer.
+#[cold]
+fn check_asleep(timeline: &Timeline, accesses: &[Access<'_>]) -> Result<()> {
+    match timeline.role == Role::Private
+        && accesses.iter().all(|access| access.resource.tag.is_none())
+    {
+        true => Ok(()),
+        false => timeline.context.check_awake(),
+    }
 }
 
 /// Locks the histories in any order, unless one is taken or named twice.

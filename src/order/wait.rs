@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::fmt;
 
+use super::history::check_not_withheld;
 use super::resource::Resource;
 use crate::context::{Issue, Point, Timeline};
 use crate::error::Result;
@@ -44,10 +45,12 @@ impl<'a> Waits<'a> {
         }
     }
 
-    /// Refuses to wait for work that a lost device will never finish.
+    /// Refuses to wait for what will never finish, such as a lost device's work.
     #[cold]
     pub(super) fn check(&self) -> Result<()> {
-        self.0.iter().try_for_each(|wait| wait.point.timeline.context.health.check_not_lost())
+        self.0.iter().try_for_each(|Wait { point, .. }| {
+            check_not_withheld(point).and_then(|()| point.timeline.context.health.check_not_lost())
+        })
     }
 
     /// Queues a wait for each other stream's latest point, and keeps those that were needed.

@@ -46,7 +46,7 @@ fn change<R>(change: impl FnOnce(&mut Lists) -> R) -> R {
 }
 
 #[cold]
-pub(super) fn push(blocking: Blocking, value: Value) {
+pub(crate) fn push(blocking: Blocking, value: Value) {
     change(|lists| match blocking {
         Blocking::Never => lists.quick.push(value),
         Blocking::Maybe => lists.blocking.push_back(value),

@@ -13,7 +13,9 @@ use super::operands::Operands;
 use crate::backend::{Arguments, Driver, Grid, HostCall, Library, RawStream};
 use crate::error::Result;
 use crate::handles::Lease;
-use crate::memory::{DeviceSlice, DeviceView, DeviceViewMut, OwnedBlock, Region, byte_len};
+use crate::memory::{
+    DeviceSlice, DeviceView, DeviceViewMut, Lifetime, OwnedBlock, Region, byte_len,
+};
 use crate::order::{Mode, Operation};
 use crate::process::entry::{api, named};
 
@@ -111,16 +113,16 @@ impl<'a> Enqueue<'a> {
             target.check(&[])?;
             // These may recover from a lack of memory, which they cannot under the stream's lock.
             let scratch = |named: &Named<'_>| match named {
-                Named::Scratch(bytes) => {
-                    stream.alloc_block(byte_len::<u8>(*bytes)?, place).map(Some)
-                }
+                Named::Scratch(bytes) => stream
+                    .alloc_block(byte_len::<u8>(*bytes)?, Lifetime::Operation, place)
+                    .map(Some),
                 Named::Buffer(..) => Ok(None),
             };
             let scratch: SmallVec<[Option<OwnedBlock>; 6]> =
                 named.iter().map(scratch).collect::<Result<_>>()?;
             let lease = |&library| {
                 Lease::with_workspace(&*stream.core().handles, library, |bytes| {
-                    stream.alloc_block(bytes, place)
+                    stream.alloc_block(bytes, Lifetime::Operation, place)
                 })
             };
             let mut leases: SmallVec<[_; 2]> =

@@ -10,6 +10,7 @@ use super::Stream;
 use crate::backend::Library;
 use crate::error::Result;
 use crate::handles::{Handles, Lease};
+use crate::memory::Lifetime;
 use crate::order::{Mode, Operation, Target};
 use crate::process::entry::{Disposed, api};
 
@@ -68,7 +69,7 @@ impl Stream {
         self.timeline().refuse_capture("it cannot hold untracked work: use enqueue")?;
         self.target().check(&[])?;
         let lease = Lease::with_workspace(self.core().handles.clone(), library, |bytes| {
-            self.alloc_block(bytes, place)
+            self.alloc_block(bytes, Lifetime::Operation, place)
         })?;
         let mut held = Held { lease, stream: self.clone() };
         let raw = held.bind()?;

@@ -6,7 +6,7 @@ use bytemuck::Pod;
 
 use super::Stream;
 use crate::error::Result;
-use crate::memory::{DeviceBuffer, DeviceSlice, Matrix, MatrixMut, byte_len};
+use crate::memory::{DeviceBuffer, DeviceSlice, Lifetime, Matrix, MatrixMut, byte_len};
 use crate::order::{Mode, Target};
 use crate::process::entry::api;
 use crate::transfer::{self, Download, check_lengths};
@@ -95,7 +95,7 @@ impl Stream {
         len: usize,
         place: &'static Location<'static>,
     ) -> Result<DeviceBuffer<T>> {
-        Ok(DeviceBuffer::new(self.alloc_block(byte_len::<T>(len)?, place)?, len))
+        Ok(DeviceBuffer::new(self.alloc_block(byte_len::<T>(len)?, Lifetime::Buffer, place)?, len))
     }
 
     pub(crate) fn send<T: Pod>(

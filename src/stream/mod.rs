@@ -10,7 +10,7 @@ mod operands;
 use std::ffi::c_void;
 use std::fmt;
 use std::panic::Location;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 pub use enqueue::{Enqueue, Raw};
 pub use event::{Completion, Event};
@@ -18,14 +18,14 @@ pub use lease::HandleLease;
 pub(crate) use operands::Operands;
 
 pub use crate::backend::Library;
-pub use crate::device::{Device, Stats};
+pub use crate::device::{Device, Sleep, Stats};
 pub use crate::handles::HandleCounts;
 pub use crate::transfer::{Download, Downloaded};
 
 use crate::context::{Point, Role, Timeline};
 use crate::device::DeviceCore;
 use crate::error::Result;
-use crate::memory::{Cache, OwnedBlock, Temporaries};
+use crate::memory::{Cache, Lifetime, OwnedBlock, Temporaries};
 use crate::order::{Capture, EventTiming, Operation, Target};
 use crate::process::entry::{self, Contained, Disposed, api, query};
 
@@ -70,7 +70,7 @@ enum Kind {
 /// What the branches of one capture share.
 struct Capturing {
     capture: Arc<Capture>,
-    temporaries: Weak<Temporaries>,
+    temporaries: Arc<Temporaries>,
     /// Keeps open the stream that the capture was started from.
     _outer: Arc<StreamCore>,
 }
@@ -113,7 +113,7 @@ impl Stream {
 
     /// The first stream of `capture`. It takes its memory from where this one does.
     pub(crate) fn capturing(&self, capture: &Arc<Capture>, temporaries: &Arc<Temporaries>) -> Self {
-        let (temporaries, outer) = (Arc::downgrade(temporaries), Arc::clone(&self.0));
+        let (temporaries, outer) = (temporaries.clone(), Arc::clone(&self.0));
         let shared = Capturing { capture: capture.clone(), temporaries, _outer: outer };
         self.branch(capture.origin.clone(), Arc::new(shared))
     }
@@ -139,6 +139,10 @@ impl Stream {
         Target::user(&self.0.timeline, capture)
     }
 
+    pub(crate) fn cache(&self) -> &Arc<Cache> {
+        &self.0.cache
+    }
+
     #[inline]
     pub(crate) fn core(&self) -> &Arc<DeviceCore> {
         &self.0.device
@@ -149,14 +153,11 @@ impl Stream {
     pub(crate) fn alloc_block(
         &self,
         bytes: usize,
+        lifetime: Lifetime,
         place: &'static Location<'static>,
     ) -> Result<OwnedBlock> {
         match &self.0.kind {
-            // After the capture's end there is nothing to reuse, and the capture refuses a new block.
-            Kind::Capturing(shared) => {
-                let temporaries = shared.temporaries.upgrade().unwrap_or_default();
-                temporaries.alloc(&shared.capture, &self.0.cache, bytes, place)
-            }
+            Kind::Capturing(shared) => shared.temporaries.alloc(bytes, lifetime, place),
             _ => self.0.cache.alloc(bytes, place),
         }
     }

@@ -22,6 +22,9 @@ impl<'a> Operands<'a> {
     /// The next argument is `region`. A user's work may also read what it writes.
     #[inline]
     pub(crate) fn push(&mut self, region: Region<'a>, write: bool) {
+        if let Some(bytes) = region.growing() {
+            self.arguments.expect_growth(bytes);
+        }
         self.arguments.push_buffer(region.raw_access(write));
         self.declare(region.access(if write { Mode::ReadWrite } else { Mode::Read }));
     }

@@ -79,7 +79,7 @@ impl Tracer {
 
     /// Adds a point to the graph of memory. `usage` gives the bytes in use and the bytes cached.
     #[cold]
-    pub(crate) fn memory(&self, usage: impl FnOnce() -> (u64, u64)) {
+    pub(crate) fn memory(&self, usage: impl FnOnce() -> [u64; 3]) {
         self.recorder().inspect(|recorder| recorder.memory(usage));
     }
 }

@@ -107,11 +107,13 @@ impl Recorder {
     }
 
     /// A point of the graph of memory, at the host's time.
-    pub(super) fn memory(&self, usage: impl FnOnce() -> (u64, u64)) {
+    pub(super) fn memory(&self, usage: impl FnOnce() -> [u64; 3]) {
         // One at a time, so that the last point is the latest.
         let _turn = self.sampling.lock();
-        let ((in_use, cached), time) = (usage(), trace_time());
-        let rest = format_args!(r#""ts":{time:.3},"args":{{"in use":{in_use},"cached":{cached}}}"#);
+        let ([in_use, cached, reserved], time) = (usage(), trace_time());
+        let rest = format_args!(
+            r#""ts":{time:.3},"args":{{"in use":{in_use},"cached":{cached},"reserved":{reserved}}}"#
+        );
         self.push('C', "memory", 0, rest);
     }
 

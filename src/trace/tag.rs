@@ -4,7 +4,7 @@
 use std::fmt;
 use std::panic::Location;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::Relaxed};
 
 use bytesize::ByteSize;
 use parking_lot::Mutex;
@@ -45,15 +45,33 @@ impl fmt::Display for Label {
 
 /// A block's size, label and place of allocation. Reuse rewrites it without taking a lock.
 pub(crate) struct Tag {
-    pub(crate) bytes: usize,
+    bytes: AtomicUsize,
     pub(crate) label: Label,
     place: AtomicPtr<Location<'static>>,
+    is_orphan: AtomicBool,
 }
 
 impl Tag {
     pub(crate) fn new(bytes: usize, place: &'static Location<'static>) -> Self {
         let place = AtomicPtr::new(ptr::from_ref(place).cast_mut());
-        Self { bytes, label: Label::default(), place }
+        Self { bytes: bytes.into(), label: Label::default(), place, is_orphan: false.into() }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes.load(Relaxed)
+    }
+
+    pub(crate) fn resize(&self, bytes: usize) {
+        self.bytes.store(bytes, Relaxed);
+    }
+
+    /// Notes that a graph or a library needs the block's contents, and that the user has no buffer left to name them.
+    pub(crate) fn orphan(&self) {
+        self.is_orphan.store(true, Relaxed);
+    }
+
+    pub(crate) fn is_orphan(&self) -> bool {
+        self.is_orphan.load(Relaxed)
     }
 
     #[inline]
@@ -65,6 +83,7 @@ impl Tag {
     pub(crate) fn retire(&self) {
         self.place.store(ptr::null_mut(), Relaxed);
         self.label.is_set.store(false, Relaxed);
+        self.is_orphan.store(false, Relaxed);
     }
 
     /// Where the block was allocated, or `None` while it lies in a cache.
@@ -78,7 +97,7 @@ impl fmt::Display for Tag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("buffer")?;
         self.label.fmt(f)?;
-        write!(f, " of {}", ByteSize(self.bytes as u64))?;
+        write!(f, " of {}", ByteSize(self.bytes() as u64))?;
         self.place().map_or(Ok(()), |place| write!(f, " from {}:{}", place.file(), place.line()))
     }
 }

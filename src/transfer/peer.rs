@@ -40,7 +40,8 @@ fn between_devices(
     target.timeline.refuse_capture("it cannot hold a copy between devices")?;
     let memory = &remote.block.memory;
     if memory.allocator.is_shared_with(target.timeline.context.id())? {
-        return copy_once(target, dst, src, EventTiming::Soon).map(drop);
+        let copy = || copy_once(target, dst, src, EventTiming::Soon);
+        return memory.allocator.visit(|| copy().map(|count| target.timeline.point(count)));
     }
     let far = memory.context.open_stream(0, Role::Private)?;
     let sides = if is_outward {

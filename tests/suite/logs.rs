@@ -15,6 +15,7 @@ fn each_level_explains_its_part() {
         reader.set_label("read\ner");
         drop(rig.stream.alloc::<u8>(5 * MIB).unwrap());
         let mut weights = rig.stream.alloc::<u8>(4 * MIB).unwrap();
+        rig.stream.alloc::<u8>(5 * MIB).unwrap_err();
         weights.set_label("the \"weights\"");
         let gate = Gate::on(&rig.stream);
         rig.stream.fill(&mut weights, 1).unwrap();
@@ -34,7 +35,7 @@ fn each_level_explains_its_part() {
         ("INFO", "opened device 0: "),
         ("INFO", "released device 0"),
         ("DEBUG", "made cuBLAS handle 1"),
-        ("DEBUG", "the pool grows to 5.0 MiB"),
+        ("DEBUG", "the pool grows to 6.0 MiB"),
         ("DEBUG", "opened stream"),
         ("TRACE", r#""read\ner": operation 1: fill of 4.0 MiB"#),
         ("TRACE", r#""default": write after write of buffer "the \"weights\"""#),

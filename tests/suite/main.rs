@@ -2,6 +2,7 @@
 //!
 //! Tests of several devices name the host backend; tests of NVIDIA's libraries need the feature.
 
+mod allocator;
 mod child;
 mod collectives;
 mod common;

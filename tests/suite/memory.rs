@@ -97,15 +97,6 @@ fn dropped_blocks_are_cached_reused_and_trimmed() {
 }
 
 #[test]
-fn a_miss_gives_most_idle_blocks_back() {
-    let rig = Rig::new();
-    for size in 1..=60 {
-        drop(rig.stream.alloc::<u8>(size * MIB).unwrap());
-    }
-    assert!(rig.device.stats().unwrap().cached <= (60 + 48) << 20);
-}
-
-#[test]
 fn a_block_that_another_stream_reads_is_reused_last() {
     let rig = Rig::new();
     let (compute, mut sink) = (rig.other(), rig.filled(LARGE, 0u32));

@@ -31,7 +31,7 @@ fn the_environment_is_read_as_people_type_it() {
         (
             "GPU_MANAGER_BAKEND",
             "host",
-            "GPU_MANAGER_BAKEND: no such variable; there are GPU_MANAGER_BACKEND, ",
+            "GPU_MANAGER_BAKEND: no such variable; there are GPU_MANAGER_ALLOCATOR, ",
         ),
         ("gpu_manager_host_devices", "2", "host, 2 devices"),
         ("GPU_MANAGER_HOST_DEVICES", "  ", "host, 1 devices"),
@@ -47,6 +47,7 @@ fn the_environment_is_read_as_people_type_it() {
         ("GPU_MANAGER_COPY_THREADS", "1000", "1000 is more than 256"),
         ("GPU_MANAGER_SGEMM", "fast", r#""fast" is not full, split or tf32"#),
         ("GPU_MANAGER_SYNC", "always", r#""always" is not 1 or 0"#),
+        ("GPU_MANAGER_ALLOCATOR", "pool", r#""pool" is not pages, segments or separate"#),
         ("GPU_MANAGER_TRACE", "1", r#""1" is not a file's path"#),
         ("GPU_MANAGER_COLLECTIVE_TIMEOUT", "30", r#""30" is not a time with its unit"#),
         ("GPU_MANAGER_COLLECTIVE_TIMEOUT", "0s", "collective_timeout: 0ns is less than 1ms"),

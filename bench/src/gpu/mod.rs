@@ -87,7 +87,7 @@ pub fn run(
         Name::Step => step::run(device, report),
         Name::Tracing => tracing::run(report),
         Name::Weights => weights::run(report),
-        Name::Alloc | Name::HostGemm | Name::Scale | Name::Soak => {
+        Name::Alloc | Name::HostGemm | Name::Pool | Name::Sleep | Name::Scale | Name::Soak => {
             bail!("it is not for a GPU alone")
         }
     }

@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use cust::sys::{CUcontext, CUdevice, CUmemoryPool};
+use cust::sys::{CUcontext, CUdevice};
 use parking_lot::Mutex;
 
 use super::vendor::status::{NOT_READY, Status, cu};
@@ -38,7 +38,6 @@ pub(super) struct PrimaryContext {
     pub(super) device: CUdevice,
     pub(super) health: Arc<Health>,
     raw: Object<cust::sys::CUctx_st>,
-    pool: Object<cust::sys::CUmemPoolHandle_st>,
 }
 
 /// Puts back the context that was current, if there was another one.
@@ -55,37 +54,11 @@ impl Drop for Entered {
 }
 
 impl PrimaryContext {
-    /// Retains the primary context, and makes a pool of our own that keeps its memory until a trim.
     pub(super) fn retain(device: CUdevice, health: Arc<Health>) -> Result<Arc<Self>> {
-        use cust::sys::*;
         let mut raw = ptr::null_mut();
         // SAFETY: `raw` is writable.
         unsafe { cu!(cuDevicePrimaryCtxRetain(&raw mut raw, device)) }.check()?;
-        let mut context = Self { device, health, raw: Object(raw), pool: Object(ptr::null_mut()) };
-        let properties = CUmemPoolProps {
-            allocType: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-            handleTypes: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
-            location: CUmemLocation {
-                type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
-                id: device,
-            },
-            win32SecurityAttributes: ptr::null_mut(),
-            reserved: [0; 64],
-        };
-        let (mut pool, mut threshold) = (ptr::null_mut(), u64::MAX);
-        // SAFETY: the pointers are to live values of the types that the calls take.
-        context.call(|| unsafe { cu!(cuMemPoolCreate(&raw mut pool, &raw const properties)) })?;
-        context.pool = Object(pool);
-        let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-        // SAFETY: as above.
-        context.call(|| unsafe {
-            cu!(cuMemPoolSetAttribute(pool, attribute, (&raw mut threshold).cast()))
-        })?;
-        Ok(Arc::new(context))
-    }
-
-    pub(super) fn pool(&self) -> CUmemoryPool {
-        self.pool.0
+        Ok(Arc::new(Self { device, health, raw: Object(raw) }))
     }
 
     pub(super) fn is(&self, other: CUcontext) -> bool {
@@ -163,10 +136,6 @@ impl PrimaryContext {
 
 impl Drop for PrimaryContext {
     fn drop(&mut self) {
-        if !self.pool.0.is_null() {
-            // SAFETY: the pool is ours. The driver keeps it until its pending frees are done.
-            self.destroy(|| self.check(unsafe { cu!(cuMemPoolDestroy(self.pool.0)) }));
-        }
         // SAFETY: this gives back the reference that `retain` took.
         self.destroy(|| self.check(unsafe { cu!(cuDevicePrimaryCtxRelease_v2(self.device)) }));
     }

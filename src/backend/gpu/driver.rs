@@ -2,27 +2,25 @@
 
 use std::any::Any;
 use std::ffi::c_void;
-use std::ptr;
 use std::sync::Arc;
-
-use cust::sys::{self, CUdevice_attribute, CUmemPool_attribute};
 
 use super::blas::Blas;
 use super::collective::{self, NcclCommunicator};
 use super::compiler::Compiler;
 use super::components::dotted;
-use super::context::{Object, PrimaryContext};
+use super::context::PrimaryContext;
 use super::event::GpuEvent;
 use super::handle::PlainHandle;
 use super::kernels::OwnKernels;
+use super::memory::GpuMemory;
 use super::module::GpuModule;
 use super::stream::GpuStream;
 use super::vendor::cublas;
-use super::vendor::cuda::{attribute, driver_version, ordinal};
+use super::vendor::cuda::{driver_version, ordinal};
 use super::vendor::status::cu;
 use crate::backend::{
-    Address, Capabilities, Closure, Driver, Function, GemmCall, GemmNeeds, GroupId, Handle, Health,
-    Library, Membership, MemoryInfo, Pinned, Properties, RawCommunicator, RawEvent, RawModule,
+    Allocation, Capabilities, Closure, Driver, Function, GemmCall, GemmNeeds, GroupId, Handle,
+    Health, Library, Membership, Pages, Properties, RawCommunicator, RawEvent, RawModule,
     RawStream,
 };
 use crate::config::Settings;
@@ -36,6 +34,7 @@ pub(super) struct GpuDriver {
     least_priority: i32,
     kernels: Arc<OwnKernels>,
     blas: Arc<Blas>,
+    memory: Arc<GpuMemory>,
 }
 
 impl GpuDriver {
@@ -45,11 +44,6 @@ impl GpuDriver {
         health: Arc<Health>,
     ) -> Result<Self> {
         let device = ordinal(properties.id)?;
-        if attribute(device, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
-            return Err(Error::unsupported(
-                "this GPU or driver has no stream-ordered memory pools",
-            ));
-        }
         let context = PrimaryContext::retain(device, health)?;
         let (mut least_priority, mut greatest) = (0, 0);
         // SAFETY: the outputs are writable.
@@ -60,21 +54,14 @@ impl GpuDriver {
         let compiler = Compiler::new(properties.compute_capability, settings.kernel_cache.clone());
         let kernels = Arc::new(OwnKernels::new(context.clone(), compiler));
         let blas = Blas::new(context.clone(), kernels.clone(), &properties, settings);
+        let memory = GpuMemory::new(context.clone());
         let capabilities = Capabilities {
             versions: format!("driver for CUDA {major}.{minor}, cuBLAS {cublas}"),
             highest_priority: least_priority.abs_diff(greatest),
             workspace_bytes: blas.workspace_bytes,
+            page_bytes: memory.page_bytes()?,
         };
-        Ok(Self { context, capabilities, least_priority, kernels, blas })
-    }
-
-    fn pool_attribute(&self, which: CUmemPool_attribute) -> Result<u64> {
-        let mut value = 0u64;
-        // SAFETY: the attributes that we ask for are 64 bits wide.
-        self.context.call(|| unsafe {
-            cu!(cuMemPoolGetAttribute(self.context.pool(), which, (&raw mut value).cast()))
-        })?;
-        Ok(value)
+        Ok(Self { context, capabilities, least_priority, kernels, blas, memory })
     }
 }
 
@@ -105,53 +92,28 @@ impl Driver for GpuDriver {
         Ok(Box::new(GpuEvent::create(&self.context, timed)?))
     }
 
-    fn memory_info(&self) -> Result<MemoryInfo> {
-        let (mut free, mut total) = (0, 0);
-        // SAFETY: the outputs are writable.
-        self.context.call(|| unsafe { cu!(cuMemGetInfo_v2(&raw mut free, &raw mut total)) })?;
-        Ok(MemoryInfo {
-            free: free as u64,
-            reserved: self
-                .pool_attribute(CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?,
-            peak_reserved: self
-                .pool_attribute(CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)?,
-        })
+    fn free_memory(&self) -> Result<u64> {
+        self.memory.free()
     }
 
-    fn trim(&self) -> Result<()> {
-        // SAFETY: the pool is ours.
-        self.context.call(|| unsafe { cu!(cuMemPoolTrimTo(self.context.pool(), 0)) })
+    fn alloc_segment(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
+        self.memory.alloc_segment(bytes)
     }
 
-    fn alloc_pinned(&self, bytes: usize) -> Result<Box<dyn Pinned>> {
-        let (mut pointer, flags) =
-            (ptr::null_mut(), sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP);
-        // SAFETY: `pointer` is writable.
-        self.context.call(|| unsafe { cu!(cuMemHostAlloc(&raw mut pointer, bytes, flags)) })?;
-        Ok(Box::new(GpuPinned { context: self.context.clone(), pointer: Object(pointer) }))
+    fn reserve(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
+        self.memory.reserve(bytes)
+    }
+
+    fn create_pages(&self, bytes: usize) -> Result<Box<dyn Pages>> {
+        self.memory.create_pages(bytes)
+    }
+
+    fn alloc_pinned(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
+        self.memory.alloc_pinned(bytes)
     }
 
     fn share_with(&self, peer: u32) -> Result<bool> {
-        let (peer, mut can_access) = (ordinal(peer)?, 0);
-        let access = sys::CUmemAccessDesc {
-            location: sys::CUmemLocation {
-                type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
-                id: peer,
-            },
-            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-        };
-        // SAFETY: the pointers are to live values. A pool's memory is shared by its own access list,
-        // not by `cuCtxEnablePeerAccess`.
-        unsafe {
-            self.context.call(|| {
-                cu!(cuDeviceCanAccessPeer(&raw mut can_access, peer, self.context.device))
-            })?;
-            if can_access != 0 {
-                self.context
-                    .call(|| cu!(cuMemPoolSetAccess(self.context.pool(), &raw const access, 1)))?;
-            }
-        }
-        Ok(can_access != 0)
+        self.memory.share_with(ordinal(peer)?)
     }
 
     fn create_handle(&self, library: Library) -> Result<Box<dyn Handle>> {
@@ -186,26 +148,5 @@ impl Driver for GpuDriver {
 
     fn join(&self, member: &Membership) -> Result<Option<Box<dyn RawCommunicator>>> {
         Ok(NcclCommunicator::join(&self.context, member)?.map(|link| Box::new(link) as _))
-    }
-}
-
-struct GpuPinned {
-    context: Arc<PrimaryContext>,
-    pointer: Object<c_void>,
-}
-
-impl Pinned for GpuPinned {
-    fn address(&self) -> Address {
-        self.pointer.0 as Address
-    }
-}
-
-impl Drop for GpuPinned {
-    fn drop(&mut self) {
-        let pointer = self.pointer;
-        self.context.destroy_outside_captures(move |context| {
-            // SAFETY: the memory is ours, and no work uses it any more.
-            context.check(unsafe { cu!(cuMemFreeHost(pointer.get())) })
-        });
     }
 }

@@ -13,6 +13,7 @@ mod driver;
 mod event;
 mod handle;
 mod kernels;
+mod memory;
 mod module;
 mod stream;
 mod vendor;

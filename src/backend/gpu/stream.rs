@@ -151,20 +151,6 @@ impl RawStream for GpuStream {
         })
     }
 
-    fn alloc(&self, bytes: usize) -> Result<Address> {
-        let (mut address, pool) = (0, self.context.pool());
-        // SAFETY: `address` is writable, and the pool and the stream are alive.
-        self.context.call(|| unsafe {
-            cu!(cuMemAllocFromPoolAsync(&raw mut address, bytes, pool, self.raw.0))
-        })?;
-        Ok(address as Address)
-    }
-
-    unsafe fn free(&self, address: Address) -> Result<()> {
-        // SAFETY: the caller vouches for the address.
-        self.context.call(|| unsafe { cu!(cuMemFreeAsync(address as u64, self.raw.0)) })
-    }
-
     unsafe fn copy(&self, copy: Copy3d) -> Result<()> {
         // The driver makes the caller wait for a copy from host to host, unless it only records it.
         if copy.route == Route::OnHost && !self.is_capturing()? {

@@ -2,17 +2,22 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
+use super::addresses::Addresses;
+use super::capacity::Capacity;
 use super::check::Checking;
 use super::executor::Executor;
-use super::memory::{Capacity, HostMemory};
-use crate::backend::Health;
+use crate::backend::{Address, Health};
 use crate::config::check::{Fault, Live};
 use crate::error::{Error, ErrorKind, Result};
 
 pub(super) struct HostDevice {
     pub(super) id: u32,
     pub(super) executor: Arc<Executor>,
-    pub(super) memory: HostMemory,
+    pub(super) capacity: Arc<Capacity>,
+    /// Those of all devices, as they copy to and from each other.
+    pub(super) addresses: Arc<Mutex<Addresses>>,
     pub(super) checking: Option<Arc<Checking>>,
     _live: Option<Live>,
 }
@@ -22,12 +27,14 @@ impl HostDevice {
         id: u32,
         health: Arc<Health>,
         capacity: Arc<Capacity>,
+        addresses: Arc<Mutex<Addresses>>,
         checking: Option<Arc<Checking>>,
     ) -> Arc<Self> {
         Arc::new(Self {
             id,
             executor: Executor::new(health),
-            memory: HostMemory::new(capacity),
+            capacity,
+            addresses,
             _live: checking.as_ref().map(|checking| checking.checker.count("device")),
             checking,
         })
@@ -45,6 +52,24 @@ impl HostDevice {
             Some(Fault::FailedCall) => {
                 Err(ErrorKind::Driver { function, code: 1, text: "injected".to_owned() }.into())
             }
+        }
+    }
+
+    /// Reports a race, and loses the device so that the work does not run.
+    pub(super) fn fail_check(&self, checking: &Checking, race: String) -> Error {
+        checking.checker.report(race.clone());
+        self.executor.health.lose(race)
+    }
+
+    /// In checking mode, makes sure that the host has seen the end of all work on memory that is about
+    /// to go. A lost device runs none.
+    pub(super) fn take_away(&self, address: Address, bytes: usize) {
+        let Some(checking) = &self.checking else { return };
+        let found = checking.detector.lock().take_away(address, bytes);
+        if let Err(race) = found
+            && !self.executor.health.is_lost()
+        {
+            self.fail_check(checking, race);
         }
     }
 

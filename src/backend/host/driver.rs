@@ -6,21 +6,22 @@ use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
 
+use super::allocation::HostAllocation;
 use super::collective::{self, HostCommunicator};
 use super::device::HostDevice;
 use super::event::{HostEvent, Recorded};
 use super::gemm;
 use super::kernel::HostFunction;
+#[cfg(target_os = "linux")]
+use super::pages;
 use super::stream::HostStream;
 use crate::backend::{
-    ALIGNMENT, Address, Capabilities, Closure, Driver, Function, GemmCall, GemmNeeds, GroupId,
-    Handle, Library, Membership, MemoryInfo, Pinned, RawAccess, RawCommunicator, RawEvent,
-    RawModule, RawStream, own,
+    Allocation, Capabilities, Closure, Driver, Function, GemmCall, GemmNeeds, GroupId, Handle,
+    Library, Membership, Pages, RawAccess, RawCommunicator, RawEvent, RawModule, RawStream, own,
 };
 use crate::config::Precision;
 use crate::config::check::Live;
 use crate::error::{Error, Result};
-use crate::process::HeapBytes;
 
 pub(super) struct HostDriver {
     device: Arc<HostDevice>,
@@ -34,8 +35,13 @@ impl HostDriver {
             Some(checking) => format!("checking with seed {}", checking.checker.seed()),
             None => format!("version {}", env!("CARGO_PKG_VERSION")),
         };
+        #[cfg(target_os = "linux")]
+        let page_bytes = Some(pages::page_bytes(device.capacity.total));
+        #[cfg(not(target_os = "linux"))]
+        let page_bytes = None;
         // Priorities and the workspace have no effect here, but take the paths they take on a GPU.
-        let capabilities = Capabilities { versions, highest_priority: 5, workspace_bytes: 512 };
+        let capabilities =
+            Capabilities { versions, highest_priority: 5, workspace_bytes: 512, page_bytes };
         Self { device, capabilities, split_warning: Once::new() }
     }
 }
@@ -77,23 +83,38 @@ impl Driver for HostDriver {
         }))
     }
 
-    fn memory_info(&self) -> Result<MemoryInfo> {
-        self.device.call("memory_info")?;
-        Ok(self.device.memory.info())
+    fn free_memory(&self) -> Result<u64> {
+        self.device.call("free_memory").map(|()| self.device.capacity.free())
     }
 
-    fn trim(&self) -> Result<()> {
-        self.device.call("trim")
+    fn alloc_segment(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
+        self.device.call("alloc_segment")?;
+        Ok(Box::new(HostAllocation::segment(&self.device, bytes)?))
     }
 
-    fn alloc_pinned(&self, bytes: usize) -> Result<Box<dyn Pinned>> {
+    #[cfg(target_os = "linux")]
+    fn reserve(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
+        self.device.call("reserve").and_then(|()| pages::reserve(&self.device, bytes))
+    }
+
+    #[cfg(target_os = "linux")]
+    fn create_pages(&self, bytes: usize) -> Result<Box<dyn Pages>> {
+        self.device.call("create_pages").and_then(|()| pages::create(&self.device, bytes))
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn reserve(&self, _bytes: usize) -> Result<Box<dyn Allocation>> {
+        needs_gpu("virtual memory on this system")
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn create_pages(&self, _bytes: usize) -> Result<Box<dyn Pages>> {
+        needs_gpu("virtual memory on this system")
+    }
+
+    fn alloc_pinned(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
         self.device.call("alloc_pinned")?;
-        let storage = HeapBytes::new(bytes, ALIGNMENT)?;
-        if let Some(checking) = &self.device.checking {
-            // SAFETY: the memory is fresh, so nothing else has its address.
-            unsafe { checking.allocated(storage.address(), bytes) };
-        }
-        Ok(Box::new(HostPinned { storage, _live: self.device.count("pinned allocation") }))
+        Ok(Box::new(HostAllocation::pinned(&self.device, bytes)?))
     }
 
     /// Devices come in linked pairs, so three or more have both direct and staged copies.
@@ -141,17 +162,6 @@ impl Driver for HostDriver {
     fn join(&self, member: &Membership) -> Result<Option<Box<dyn RawCommunicator>>> {
         self.device.call("join")?;
         Ok(HostCommunicator::join(&self.device, member)?.map(|link| Box::new(link) as _))
-    }
-}
-
-struct HostPinned {
-    storage: HeapBytes,
-    _live: Option<Live>,
-}
-
-impl Pinned for HostPinned {
-    fn address(&self) -> Address {
-        self.storage.address()
     }
 }
 

@@ -3,6 +3,9 @@
 //! Each stream has a [`worker`] with a thread of its own, so a missing wait shows here as
 //! it does on a GPU. In checking mode the workers have no threads, and [`check`] runs them.
 
+mod addresses;
+mod allocation;
+mod capacity;
 mod capture;
 mod check;
 mod collective;
@@ -12,7 +15,8 @@ mod event;
 mod executor;
 mod gemm;
 mod kernel;
-mod memory;
+#[cfg(target_os = "linux")]
+mod pages;
 mod stream;
 mod worker;
 
@@ -21,11 +25,13 @@ use std::sync::Arc;
 use std::thread;
 
 pub(crate) use check::POISON;
+use parking_lot::Mutex;
 
+use self::addresses::Addresses;
+use self::capacity::Capacity;
 use self::check::Checking;
 use self::device::HostDevice;
 use self::driver::HostDriver;
-use self::memory::Capacity;
 use super::{Driver, Health, Platform, Properties};
 use crate::config::Settings;
 use crate::error::Result;
@@ -36,6 +42,7 @@ const MAX_SHARED_MEMORY: u32 = 227 << 10;
 
 pub(super) struct HostPlatform {
     capacities: Vec<Arc<Capacity>>,
+    addresses: Arc<Mutex<Addresses>>,
     checking: Option<Arc<Checking>>,
 }
 
@@ -44,6 +51,7 @@ impl HostPlatform {
         let capacity = |_| Arc::new(Capacity::new(settings.host_memory));
         Self {
             capacities: (0..settings.host_devices).map(capacity).collect(),
+            addresses: Arc::default(),
             checking: settings.checker.clone().map(|checker| Arc::new(Checking::new(checker))),
         }
     }
@@ -77,7 +85,8 @@ impl Platform for HostPlatform {
 
     fn open(&self, id: u32, health: Arc<Health>) -> Result<Box<dyn Driver>> {
         let capacity = self.capacities[id as usize].clone();
-        let device = HostDevice::new(id, health, capacity, self.checking.clone());
+        let device =
+            HostDevice::new(id, health, capacity, self.addresses.clone(), self.checking.clone());
         device.call("open")?;
         Ok(Box::new(HostDriver::new(device)))
     }

@@ -86,12 +86,15 @@ impl HostStream {
         capture: Option<&CapturedWork>,
     ) -> Result<()> {
         let Some(checking) = &self.device.checking else { return Ok(()) };
-        let detector = capture.map_or(&checking.detector, |capture| &capture.detector);
-        let found = detector.lock().operation(self.id, name, accesses);
-        found.map_err(|race| {
-            checking.checker.report(race.clone());
-            self.device.executor.health.lose(race)
-        })
+        let found = match capture {
+            Some(capture) => capture.detector.lock().operation(self.id, name, accesses),
+            None => (self.device.addresses.lock().with_storage(accesses))
+                .map_err(|address| {
+                    format!("use after free: {name} touches {address:#x}, which has no page")
+                })
+                .and_then(|all| checking.detector.lock().operation(self.id, name, &all)),
+        };
+        found.map_err(|race| self.device.fail_check(checking, race))
     }
 
     /// Queues or records work that touches exactly `accesses`.
@@ -184,38 +187,6 @@ impl RawStream for HostStream {
         self.now().wait(&self.device)
     }
 
-    fn alloc(&self, bytes: usize) -> Result<Address> {
-        refuse_capture("alloc", self.begin("alloc")?)?;
-        let address = self.device.memory.alloc(bytes, self.device.count("allocation"))?;
-        if let Some(checking) = &self.device.checking {
-            // SAFETY: the memory is fresh, so nothing else has its address.
-            unsafe { checking.allocated(address, bytes) };
-        }
-        self.note("alloc", &[RawAccess::write(address, bytes)], None)?;
-        Ok(address)
-    }
-
-    unsafe fn free(&self, address: Address) -> Result<()> {
-        // A lost device still takes memory back. Its work is skipped, so there is no race to look for.
-        let is_lost = self.device.executor.health.is_lost();
-        if !is_lost {
-            refuse_capture("free", self.begin("free")?)?;
-        }
-        let allocation = self.device.memory.take(address)?;
-        if !is_lost {
-            self.note("free", &[RawAccess::write(address, allocation.share.bytes)], None)?;
-        }
-        let bytes = allocation.share.bytes;
-        match &self.device.checking {
-            Some(checking) => {
-                self.push_bookkeeping(checking.freed(allocation));
-                checking.limit_frees(self.worker.end(), bytes);
-            }
-            None => self.push_bookkeeping(Box::new(move || drop(allocation))),
-        }
-        Ok(())
-    }
-
     unsafe fn copy(&self, copy: Copy3d) -> Result<()> {
         let Copy3d { dst, src, width, rows, batch, .. } = copy;
         let extent = |side: Pitched| side.at(batch - 1, rows - 1) + width - side.address;
@@ -253,9 +224,10 @@ impl RawStream for HostStream {
         let function = own::<HostFunction>(function);
         let accesses: Vec<RawAccess> = args.buffers().collect();
         let (kernel, grid, args) = (function.clone(), *grid, args.clone());
+        let follows_growth = args.has_growable() && self.capture.lock().is_some();
         // SAFETY: the caller vouches for the arguments while this runs.
         self.submit("launch", function.name(), &accesses, move || unsafe {
-            kernel.run(grid, &args)
+            kernel.run(grid, follows_growth.then(|| args.grown()).as_ref().unwrap_or(&args))
         })
     }
 

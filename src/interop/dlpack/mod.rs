@@ -207,6 +207,7 @@ pub unsafe fn export<T: TensorElement>(
         let ndim =
             i32::try_from(shape.len()).map_err(|_| Error::overflow("the number of dimensions"))?;
         hand_over(&buffer, consumer.target())?;
+        buffer.region().block.keep_contents();
         Ok((ndim, shape.iter().map(|&size| size as i64).chain(strides).collect::<Vec<_>>()))
     });
     let (ndim, mut axes) = match prepared {

@@ -1,67 +1,103 @@
-//! A device's memory as a whole: the driver's pool, the limit, and what to do when it runs out.
+//! A device's memory: best fit over reserved addresses that are backed page by page.
 //!
-//! The driver's stream-ordered pool defragments well, but takes about a microsecond a round trip. In
-//! front of it, each stream has a bounded [`Cache`] of blocks. A block keeps its history from one
-//! owner to the next, so reuse is ordered like any other use.
+//! Each stream has a small [`Cache`] of blocks in front of the device's one lock. Behind it lie the
+//! [heaps](heap), and behind those the [`backing`]. Free memory keeps its history, so reuse is ordered
+//! like any other use, and a page goes back to the driver only once its history has passed.
+//!
+//! An allocation takes the first of these that works:
+//!
+//! 1. a block of its size from the stream's cache;
+//! 2. a free range that has its pages, and that no other stream may still use;
+//! 3. the same, after asking which streams have finished, and after emptying all caches;
+//! 4. a block that other streams still read, if this one is far ahead of them: it then waits for them;
+//! 5. new pages, for which idle ones go back if too many are reserved;
+//! 6. any of these, once the work on dropped buffers has ended.
 
+mod backing;
 mod cache;
-mod frees;
+mod heap;
 mod peak;
-mod temporaries;
+mod recovery;
+mod sizes;
+mod sleep;
+mod spaces;
+mod state;
 mod usage;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use bytesize::ByteSize;
-use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use parking_lot::{Mutex, RwLock};
 
+pub(super) use self::backing::Chunk;
+use self::backing::{Backing, Meter};
 pub(crate) use self::cache::Cache;
-use self::frees::Frees;
 use self::peak::Peak;
-pub(crate) use self::temporaries::Temporaries;
+use self::sizes::Sizes;
+use self::state::{Freed, State, Taken};
+pub(crate) use self::usage::Usage;
 use super::buffer::Block;
-use crate::backend::Address;
-use crate::context::{Context, Point, Timeline};
-use crate::error::{Error, Result};
+use crate::config::AllocatorMode;
+use crate::context::{Context, Point, Points, Timeline};
+use crate::error::Result;
 use crate::order::{Operation, Target};
-use crate::process::{Backoff, deferred};
 use crate::trace::Tag;
+
+/// A producer may run this many blocks of about one size ahead of the streams that read them.
+const MOST_AHEAD: usize = 4;
+/// With one allocation for each buffer, those of dropped buffers go back once they come to this.
+const MOST_IDLE_SEPARATELY: u64 = 256 << 20;
 
 pub(crate) struct Allocator {
     context: Arc<Context>,
-    pub(crate) limit: u64,
+    pub(super) sizes: Sizes,
     peak_in_use: Arc<Peak>,
     peak_cached: Arc<Peak>,
-    ledger: Mutex<Ledger>,
+    reserved: Arc<Meter>,
+    state: Mutex<State>,
     caches: Mutex<BTreeMap<u64, Weak<Cache>>>,
-    frees: Frees,
+    /// Whether each device that has asked can reach this memory.
     peers: Mutex<BTreeMap<u32, bool>>,
-}
-
-/// Written only on the way to and from the driver, never by a cache's hit.
-#[derive(Default)]
-struct Ledger {
-    /// The bytes of all blocks, in use or cached.
-    held: u64,
-    peak: u64,
-    tags: FxHashMap<usize, Arc<Tag>>,
+    /// The last copies that other devices have queued to or from it. It is held shared while they do.
+    visits: RwLock<Mutex<Points>>,
 }
 
 impl Allocator {
     pub(super) fn new(context: Arc<Context>) -> Result<Self> {
-        let total = context.properties.total_memory;
-        Ok(Self {
-            limit: context.settings.memory_limit.map_or(total, |limit| limit.min(total)),
-            peak_in_use: Arc::default(),
-            peak_cached: Arc::default(),
-            ledger: Mutex::default(),
-            caches: Mutex::default(),
-            frees: Frees::new(context.clone())?,
-            peers: Mutex::default(),
-            context,
-        })
+        let without_pages = |reason: &dyn std::fmt::Display| {
+            log::warn!("device {}: memory comes in fixed segments, as {reason}", context.id());
+            Self::with_mode(&context, AllocatorMode::Segments)
+        };
+        match (context.settings.allocator, context.driver.capabilities().page_bytes) {
+            (AllocatorMode::Pages, None) => Ok(without_pages(&"it has no virtual memory")),
+            (AllocatorMode::Pages, Some(page)) => {
+                let mut allocator = Self::with_mode(&context, AllocatorMode::Pages);
+                let backing = &mut allocator.state.get_mut().backing;
+                match backing.reserve(page).map(|first| backing.unreserve(first)) {
+                    Err(error) if error.is_exhausted() => {
+                        Ok(without_pages(&format_args!("no addresses can be reserved: {error}")))
+                    }
+                    reserved => reserved.map(|()| allocator),
+                }
+            }
+            (mode, _) => Ok(Self::with_mode(&context, mode)),
+        }
+    }
+
+    fn with_mode(context: &Arc<Context>, mode: AllocatorMode) -> Self {
+        let sizes = Sizes::new(context, mode);
+        let reserved = Meter::new(sizes.most_reserved());
+        let [peak_in_use, peak_cached] = <[Arc<Peak>; 2]>::default();
+        let backing = Backing::new(context.clone(), sizes.span, reserved.clone());
+        let parts = [peak_in_use.part(), peak_cached.part()];
+        let state = Mutex::new(State::new(context.clone(), sizes, backing, parts));
+        let (context, (caches, peers, visits)) = (context.clone(), Default::default());
+        Self { context, sizes, peak_in_use, peak_cached, reserved, state, caches, peers, visits }
+    }
+
+    pub(crate) fn has_pages(&self) -> bool {
+        self.sizes.mode == AllocatorMode::Pages
     }
 
     fn caches(&self) -> Vec<Arc<Cache>> {
@@ -72,122 +108,113 @@ impl Allocator {
         self.caches().iter().for_each(|cache| cache.close());
     }
 
-    /// Takes `tag.bytes` from the driver in `timeline`'s order.
-    fn alloc(&self, timeline: &Arc<Timeline>, tag: &Arc<Tag>) -> Result<(Address, Point)> {
-        let bytes = tag.bytes as u64;
-        let attempt = || {
-            self.reserve(tag)?;
-            let size = ByteSize(bytes);
-            let name = format_args!("alloc of {size}");
-            let done = Target::internal(timeline)
-                .submit(Operation::named(&name), &[], |raw| raw.alloc(tag.bytes));
-            done.map(|(count, address)| (address, timeline.point(count)))
-                .inspect_err(|_| self.unreserve(tag))
-        };
-        if bytes > self.limit {
-            return Err(self.out_of_memory(bytes));
-        }
-        self.frees.collect_for(timeline)?;
-        self.with_recovery(attempt).map_err(|error| match error.is_exhausted() {
-            true => self.out_of_memory(bytes).caused_by(error),
-            false => error,
-        })
-    }
-
-    fn reserve(&self, tag: &Arc<Tag>) -> Result<()> {
-        let mut ledger = self.ledger.lock();
-        let held = ledger.held + tag.bytes as u64;
-        if held + self.frees.bytes() > self.limit {
-            return Err(Error::exhausted(format!("the memory limit is {}", ByteSize(self.limit))));
-        }
-        ledger.held = held;
-        ledger.tags.insert(Arc::as_ptr(tag).addr(), tag.clone());
-        if held > ledger.peak {
-            ledger.peak = held;
-            drop(ledger);
-            log::debug!("device {}: the pool grows to {}", self.context.id(), ByteSize(held));
-        }
-        Ok(())
-    }
-
-    fn unreserve(&self, tag: &Arc<Tag>) {
-        let mut ledger = self.ledger.lock();
-        ledger.held -= tag.bytes as u64;
-        ledger.tags.remove(&Arc::as_ptr(tag).addr());
-    }
-
-    /// Runs `attempt` again, with more memory, for as long as it finds none and more can be had. Hold
-    /// no lock.
-    #[inline]
-    pub(crate) fn with_recovery<R>(&self, attempt: impl Fn() -> Result<R>) -> Result<R> {
-        match attempt() {
-            Err(error) if error.is_exhausted() => self.recover(error, attempt),
-            result => result,
-        }
-    }
-
-    #[cold]
-    fn recover<R>(&self, mut shortage: Error, attempt: impl Fn() -> Result<R>) -> Result<R> {
-        // Other threads may fill their caches again between a round and its retry.
-        let mut earlier = None;
-        for _ in 0..4 {
-            deferred::run();
-            self.empty_caches();
-            let horizon = self.frees.horizon();
-            if earlier.replace(horizon) == Some(horizon) {
-                break;
-            }
-            log::warn!(
-                "device {}: {shortage}; emptied the caches, and will retry",
-                self.context.id()
-            );
-            // It retries as frees finish, since the last of them may be behind a stalled stream.
-            let (mut last, mut backoff) = (usize::MAX, Backoff::default());
-            while last > 0 {
-                let left = self.frees.left_before(horizon)?;
-                if left == std::mem::replace(&mut last, left) {
-                    backoff.pause();
-                    continue;
-                }
-                self.frees.trim()?;
-                match attempt() {
-                    Err(error) if error.is_exhausted() => shortage = error,
-                    result => return result,
-                }
-            }
-        }
-        Err(shortage)
-    }
-
     fn empty_caches(&self) {
         self.caches().iter().for_each(|cache| cache.empty());
     }
 
-    /// Returns all memory that nothing uses to the system, once the work on it is done.
-    pub(super) fn trim(&self) -> Result<()> {
+    /// Memory of `tag`'s size for work on `timeline`.
+    #[inline]
+    fn alloc(&self, timeline: &Arc<Timeline>, tag: &Arc<Tag>) -> Result<Taken> {
+        let heap = self.sizes.heap(tag.bytes());
+        let taken = self.state.lock().take(heap, timeline.id, tag);
+        taken.map_or_else(
+            || self.or_out_of_memory(tag.bytes(), || self.search(heap, timeline, tag)),
+            Ok,
+        )
+    }
+
+    #[cold]
+    fn search(&self, heap: usize, timeline: &Arc<Timeline>, tag: &Arc<Tag>) -> Result<Taken> {
+        let take = |heap| {
+            let mut state = self.state.lock();
+            state.sweep(timeline.id).map(|()| state.take(heap, timeline.id, tag))
+        };
+        if let Some(taken) = take(heap)? {
+            return Ok(taken);
+        }
         self.empty_caches();
-        self.frees.wait().and(self.frees.trim())
+        loop {
+            if let Some(taken) = take(heap)? {
+                return Ok(taken);
+            } else if !self.catch_up(heap, timeline, tag.bytes())? {
+                break;
+            }
+        }
+        let before = self.reserved.peak();
+        let grown = match self.has_pages() {
+            true => self.state.lock().grow(heap, timeline.id, tag),
+            false => self.add_segment(heap, tag),
+        };
+        if self.reserved.peak() > before {
+            let size = ByteSize(self.reserved.peak());
+            log::debug!("device {}: the pool grows to {size}", self.context.id());
+        }
+        // A good layout is not worth a failure.
+        grown.or_else(|error| {
+            error
+                .is_exhausted()
+                .then(|| self.state.lock().take_any(timeline.id, tag))
+                .flatten()
+                .ok_or(error)
+        })
     }
 
-    /// Hands to the driver the memory of dropped blocks whose work is done by now.
-    pub(crate) fn collect(&self) -> Result<()> {
-        self.frees.collect()
+    /// If `timeline` is far ahead of the readers of its blocks of about `bytes`, makes it wait for those
+    /// of the oldest, which it can then reuse.
+    fn catch_up(&self, heap: usize, timeline: &Arc<Timeline>, bytes: usize) -> Result<bool> {
+        let is_alike = |freed: &Freed| {
+            (freed.home, freed.heap) == (timeline.id, Some(heap))
+                && (bytes / 2..=bytes.saturating_mul(2)).contains(&freed.range.len())
+                && self.sizes.mode != AllocatorMode::Separate
+        };
+        let oldest = self.state.lock().pending.take_oldest(MOST_AHEAD, is_alike);
+        let Some((uses, freed)) = oldest else { return Ok(false) };
+        let wait = |point: &Point| {
+            // Waiting for a lost device's work would pass its loss on.
+            let operation = Operation::named(&"reuse");
+            let is_lost = point.is_lost().then(|| point.drain()).is_some();
+            let operation = if is_lost { operation } else { operation.after(point) };
+            Target::internal(timeline).wait_for_conflicts(operation, &[])
+        };
+        let waits: Result<Points> = uses.iter().map(wait).collect();
+        self.state.lock().put(freed, waits.clone().unwrap_or(uses));
+        waits.map(|_| true)
     }
 
-    /// Takes back a block that was allocated on `home`. This never waits for a stream.
-    fn free(&self, block: &Block, home: &Timeline) {
-        let mut uses = block.history().pending(true);
-        uses.sort_by_key(|point| !point.is_on(home));
-        self.frees.push(uses, block.address, block.bytes);
-        self.forget(block);
-        // Nothing will allocate from a released device's pool again.
-        if self.context.health.is_released() && self.caches.lock().is_empty() {
-            _ = self.frees.trim();
+    /// The driver may make this wait for a stream, so the lock is not held meanwhile.
+    fn add_segment(&self, heap: usize, tag: &Arc<Tag>) -> Result<Taken> {
+        let (Sizes { page, chunk, mode, .. }, bytes) = (self.sizes, tag.bytes());
+        let state = self.state.lock();
+        let idle = state.check_limit(bytes).map(|()| self.reserved.now() - state.needed())?;
+        drop(state);
+        if mode == AllocatorMode::Separate && idle > MOST_IDLE_SEPARATELY {
+            self.release_idle()?;
+        }
+        let add = |size| {
+            let segment = self.reserved.charge(size, || self.context.driver.alloc_segment(size))?;
+            let mut state = self.state.lock();
+            let segment = state.backing.add_segment(size, segment);
+            state.add_segment(heap, segment, tag)
+        };
+        let least = bytes.next_multiple_of(page);
+        let is_roomy =
+            least < chunk && !self.sizes.is_small(bytes) && mode == AllocatorMode::Segments;
+        match is_roomy.then(|| add(chunk)) {
+            Some(Err(error)) if !error.is_exhausted() => Err(error),
+            Some(Ok(taken)) => Ok(taken),
+            _ => add(least),
         }
     }
 
-    fn forget(&self, block: &Block) {
-        block.resource.tag.iter().for_each(|tag| self.unreserve(tag));
+    /// Takes back a block that was allocated on the stream `home`. This never waits for a stream.
+    #[inline]
+    pub(super) fn free(&self, block: &Block, home: u64) {
+        let uses = block.history().pending(true);
+        self.state.lock().free(block.range(), home, uses);
+        // Nothing will allocate on a released device again.
+        if self.context.health.is_released() && self.caches.lock().is_empty() {
+            _ = self.release_idle();
+        }
         self.trace();
     }
 
@@ -197,7 +224,7 @@ impl Allocator {
         if let Some(&is_shared) = peers.get(&peer) {
             return Ok(is_shared);
         }
-        let is_shared = self.context.driver.share_with(peer)?;
+        let is_shared = self.has_pages() && self.context.driver.share_with(peer)?;
         if !is_shared {
             log::warn!(
                 "device {peer} cannot reach device {}: copies go through the host",

@@ -1,45 +1,82 @@
 //! What a device's memory is used for, as statistics, traces and errors tell it.
 
 use super::Allocator;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Bytes, as [`Stats`](crate::Stats) describes them.
+pub(crate) struct Usage {
+    pub(crate) in_use: u64,
+    pub(crate) cached: u64,
+    pub(crate) reserved: u64,
+}
 
 impl Allocator {
-    /// The bytes in use and the bytes cached.
-    pub(crate) fn usage(&self) -> (u64, u64) {
-        let cached = self.caches().iter().map(|cache| cache.cached()).sum();
-        (self.ledger.lock().held.saturating_sub(cached), cached)
+    pub(crate) fn limit(&self) -> u64 {
+        self.sizes.limit
     }
 
-    /// Shows those in the trace, if one is running. Hold no cache's lock.
+    /// Takes note of the dropped buffers whose work is done by now.
+    pub(crate) fn collect(&self) -> Result<()> {
+        self.state.lock().collect()
+    }
+
+    pub(crate) fn usage(&self) -> Usage {
+        let in_caches: u64 = self.caches().iter().map(|cache| cache.cached()).sum();
+        let (state, reserved) = (self.state.lock(), self.reserved.now());
+        let in_use = state.needed().saturating_sub(in_caches);
+        let room = reserved.min(self.sizes.limit).saturating_sub(in_use);
+        Usage { in_use, cached: room.min(in_caches + state.kept.get()), reserved }
+    }
+
+    /// The most that each has been.
+    pub(crate) fn peaks(&self) -> Usage {
+        let (in_use, reserved) = (self.peak_in_use.get(), self.reserved.peak());
+        Usage { in_use, cached: self.peak_cached.get().min(reserved), reserved }
+    }
+
+    /// Shows the usage in the trace, if one is running. Hold no lock of the allocator or of a cache.
     #[inline]
     pub(crate) fn trace(&self) {
         if self.context.tracer.is_recording() {
-            self.context.tracer.memory(|| self.usage());
+            self.context.tracer.memory(|| {
+                let Usage { in_use, cached, reserved } = self.usage();
+                [in_use, cached, reserved]
+            });
         }
-    }
-
-    /// The most bytes that were in use, and the most that were cached.
-    pub(crate) fn peaks(&self) -> (u64, u64) {
-        (self.peak_in_use.get(), self.peak_cached.get())
     }
 
     /// The largest live buffers, each with its label and place of allocation.
     pub(crate) fn largest(&self) -> Vec<String> {
-        let mut tags: Vec<_> = self.ledger.lock().tags.values().cloned().collect();
+        let mut tags: Vec<_> =
+            self.state.lock().blocks.values().map(|entry| entry.tag.clone()).collect();
         tags.retain(|tag| tag.place().is_some());
-        tags.sort_by_key(|tag| std::cmp::Reverse(tag.bytes));
+        tags.sort_by_key(|tag| std::cmp::Reverse(tag.bytes()));
         tags.iter().take(3).map(ToString::to_string).collect()
     }
 
     #[cold]
     pub(super) fn out_of_memory(&self, requested: u64) -> Error {
-        let free = match self.context.driver.trim().and_then(|()| self.context.driver.memory_info())
-        {
-            Ok(info) => info.free,
+        let free = match self.context.driver.free_memory() {
+            Ok(free) => free,
             Err(error) => return error,
         };
-        let ((in_use, cached), largest) = (self.usage(), self.largest());
-        let (device, limit) = (self.context.id(), self.limit);
-        ErrorKind::OutOfMemory { device, requested, in_use, cached, free, limit, largest }.into()
+        let (Usage { in_use, cached, reserved }, largest) = (self.usage(), self.largest());
+        let (device, limit, fragmented) =
+            (self.context.id(), self.sizes.limit, reserved.saturating_sub(in_use));
+        let room = free.min(self.reserved.most - reserved);
+        let is_fragmentation = requested <= limit.saturating_sub(in_use)
+            && (room..=room + fragmented).contains(&requested);
+        let kind = ErrorKind::OutOfMemory {
+            device,
+            requested,
+            in_use,
+            cached,
+            free,
+            limit,
+            largest,
+            fragmented,
+            is_fragmentation,
+        };
+        kind.into()
     }
 }

@@ -4,6 +4,7 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, Range};
 use std::panic::Location;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::backend::{Address, RawAccess};
 use crate::memory::Memory;
@@ -19,14 +20,24 @@ pub(crate) struct Block {
     pub(crate) bytes: usize,
     /// Host memory, which every device of the manager can reach.
     pub(crate) is_pinned: bool,
-    /// `None` once the memory has been taken back.
-    pub(in crate::memory) origin: Option<Arc<dyn Origin>>,
+    /// The bytes that a growable buffer has now.
+    pub(in crate::memory) growing: Option<Arc<AtomicUsize>>,
+    pub(in crate::memory) origin: Arc<dyn Origin>,
 }
 
 /// Where a block's memory is from, and goes back to.
 pub(crate) trait Origin: Send + Sync {
     /// The block's owner has let go of it, so it may be given to another.
-    fn recycle(&self, _block: Arc<Block>) {}
+    fn recycle(&self, block: Arc<Block>) {
+        if block.resource.holds() > 0 {
+            self.keep_contents(&block);
+        }
+    }
+
+    /// See [`Block::keep_contents`].
+    fn keep_contents(&self, block: &Block) {
+        block.resource.tag.iter().for_each(|tag| tag.orphan());
+    }
 
     /// Nothing refers to the block any more, but work on it may be pending.
     fn free(&self, block: &Block);
@@ -43,25 +54,38 @@ pub(crate) trait Origin: Send + Sync {
 }
 
 impl Block {
+    /// A block of device memory.
+    #[inline]
+    pub(in crate::memory) fn new(
+        memory: &Arc<Memory>,
+        range: Range<Address>,
+        tag: Option<Arc<Tag>>,
+        history: History,
+        origin: Arc<dyn Origin>,
+    ) -> Self {
+        Self {
+            resource: Resource::new(memory.context.clone(), tag, history),
+            memory: memory.clone(),
+            address: range.start,
+            bytes: range.len(),
+            is_pinned: false,
+            growing: None,
+            origin,
+        }
+    }
+
     /// A block that has not been used.
     pub(in crate::memory) fn unused(
         memory: &Arc<Memory>,
-        bytes: Range<Address>,
+        range: Range<Address>,
         is_pinned: bool,
         origin: Arc<dyn Origin>,
         place: Option<&'static Location<'static>>,
     ) -> Arc<Self> {
-        let (address, bytes) = (bytes.start, bytes.len());
-        let tag = place.map(|place| Arc::new(Tag::new(bytes, place)));
-        let resource = Resource::new(memory.context.clone(), tag, History::default());
-        Arc::new(Self {
-            resource,
-            memory: memory.clone(),
-            address,
-            bytes,
-            is_pinned,
-            origin: Some(origin),
-        })
+        let tag = place.map(|place| Arc::new(Tag::new(range.len(), place)));
+        let mut block = Self::new(memory, range, tag, History::default(), origin);
+        block.is_pinned = is_pinned;
+        Arc::new(block)
     }
 
     /// Some of this block's bytes, which are ordered on their own from here on.
@@ -71,14 +95,19 @@ impl Block {
         tag: Option<Arc<Tag>>,
         origin: Arc<dyn Origin>,
     ) -> Arc<Self> {
-        Arc::new(Self {
-            resource: Resource::new(self.memory.context.clone(), tag, self.history().fork()),
-            memory: self.memory.clone(),
-            address: self.address + bytes.start,
-            bytes: bytes.len(),
-            is_pinned: self.is_pinned,
-            origin: Some(origin),
-        })
+        let range = self.address + bytes.start..self.address + bytes.end;
+        let mut part = Self::new(&self.memory, range, tag, self.history().fork(), origin);
+        part.is_pinned = self.is_pinned;
+        Arc::new(part)
+    }
+
+    /// Makes each sleep keep its contents, which the user can no longer name.
+    pub(crate) fn keep_contents(&self) {
+        self.origin.keep_contents(self);
+    }
+
+    pub(in crate::memory) fn range(&self) -> Range<Address> {
+        self.address..self.address + self.bytes
     }
 
     #[inline]
@@ -87,7 +116,7 @@ impl Block {
     }
 
     pub(super) fn blocking(&self) -> Blocking {
-        self.origin.as_ref().map_or(Blocking::Never, |origin| origin.blocking())
+        self.origin.blocking()
     }
 
     pub(crate) fn region(self: &Arc<Self>, bytes: usize) -> Region<'_> {
@@ -104,9 +133,7 @@ impl Owner for Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if let Some(origin) = &self.origin {
-            origin.free(self);
-        }
+        self.origin.free(self);
     }
 }
 
@@ -140,9 +167,7 @@ impl Drop for OwnedBlock {
     fn drop(&mut self) {
         // SAFETY: the block is taken once, here.
         let block = unsafe { ManuallyDrop::take(&mut self.0) };
-        if let Some(origin) = block.origin.clone() {
-            origin.recycle(block);
-        }
+        block.origin.clone().recycle(block);
     }
 }
 
@@ -164,6 +189,15 @@ impl<'a> Region<'a> {
     #[inline]
     pub(crate) fn raw_access(self, write: bool) -> RawAccess {
         RawAccess { address: self.address, bytes: self.bytes, write }
+    }
+
+    /// If this is all of a growable buffer, the bytes that it will have.
+    #[inline]
+    pub(crate) fn growing(self) -> Option<&'a Arc<AtomicUsize>> {
+        let is_whole = |bytes: &&Arc<AtomicUsize>| {
+            (self.address, self.bytes) == (self.block.address, bytes.load(Relaxed))
+        };
+        self.block.growing.as_ref().filter(is_whole)
     }
 
     pub(crate) fn part(self, offset: usize, bytes: usize) -> Self {

@@ -16,6 +16,10 @@ use crate::process::deferred::{self, Blocking};
 pub(in crate::memory) struct Part(pub(in crate::memory) Arc<Block>);
 
 impl Origin for Part {
+    fn keep_contents(&self, _block: &Block) {
+        self.0.keep_contents();
+    }
+
     fn free(&self, block: &Block) {
         self.0.history().merge(block.history());
     }
@@ -44,7 +48,19 @@ impl Origin for Owned {
     }
 }
 
+/// Memory that someone else answers for.
+struct Borrowed;
+
+impl Origin for Borrowed {
+    fn free(&self, _block: &Block) {}
+}
+
 impl Block {
+    /// A second block over device memory that is quiet, and stays so while the result is used.
+    pub(crate) fn borrowed(memory: &Arc<Memory>, bytes: Range<Address>) -> Arc<Self> {
+        Self::unused(memory, bytes, false, Arc::new(Borrowed), None)
+    }
+
     /// A block of memory that lasts until `owner` is dropped.
     pub(crate) fn owned_by(
         owner: impl Send + 'static,

@@ -50,6 +50,11 @@ impl<T: Pod> DeviceBuffer<T> {
         Self { span, element: PhantomData }
     }
 
+    /// The block has room for `len` elements.
+    pub(super) fn set_len(&mut self, len: usize) {
+        self.span.len = len;
+    }
+
     fn into_block(self) -> OwnedBlock {
         // SAFETY: `self` is not dropped, so the block is taken once.
         OwnedBlock::new(unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).span.block) })
@@ -101,7 +106,7 @@ impl<T: Pod> DeviceBuffer<T> {
             Error::exhausted(format!("{count} chunks: {cause}")).caused_by(cause)
         })?;
         // The chunks of a chunk are parts of the same block as it is, so that no chain builds up.
-        let origin = whole.origin.clone().filter(|origin| origin.is_part());
+        let origin = Some(whole.origin.clone()).filter(|origin| origin.is_part());
         let origin = origin.unwrap_or_else(|| Arc::new(Part(whole.clone())) as Arc<dyn Origin>);
         chunks.extend((0..self.len()).step_by(len).map(|start| {
             let len = len.min(self.len() - start);

@@ -1,7 +1,8 @@
 //! Pooled pinned memory. Pinning is slow and unpinning waits for the whole device, so slabs are
-//! pinned on first need and then cut up and joined again until a trim.
+//! pinned on first need and then cut up and joined again, until a trim or until they are in the way of a larger one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytesize::ByteSize;
@@ -12,6 +13,8 @@ use crate::backend::Address;
 use crate::context::Pending;
 use crate::error::Result;
 use crate::memory::buffer::{Block, Origin};
+use crate::memory::free_ranges::{FreeRanges, NOBODY};
+use crate::process::deferred::{self, Blocking};
 
 const SLAB_BYTES: usize = 4 << 20;
 /// With this much in flight the link is busy, and waiting a moment is cheaper than pinning more.
@@ -46,9 +49,7 @@ struct State {
 #[derive(Default)]
 struct Slabs {
     slabs: BTreeMap<Address, Slab>,
-    /// The free ranges, by address and by size.
-    free: BTreeMap<Address, usize>,
-    by_size: BTreeSet<(usize, Address)>,
+    free: FreeRanges<()>,
 }
 
 impl Arena {
@@ -71,16 +72,28 @@ impl Arena {
         if let Some(address) = state.slabs.cut(bytes) {
             return Ok(Some(address));
         }
-        let size = bytes.checked_next_power_of_two().unwrap_or(bytes).max(self.slab_bytes);
-        let is_busy = state.in_flight_bytes >= BUSY_BYTES;
-        if size > self.limit - state.pinned || (growth == Growth::UnlessBusy && is_busy) {
+        // A slab is at most an eighth larger than what it is pinned for, so that a like size fits next time.
+        let size =
+            bytes.next_multiple_of(1 << bytes.ilog2().saturating_sub(3)).max(self.slab_bytes);
+        if size > self.limit
+            || (growth == Growth::UnlessBusy && state.in_flight_bytes >= BUSY_BYTES)
+        {
             return Ok(None);
         }
+        let Some(replaced) = state.make_room(self.limit - size) else { return Ok(None) };
         state.pinned += size;
-        let slab = MutexGuard::unlocked(&mut state, || self.pinner.pin(size));
+        let slab = MutexGuard::unlocked(&mut state, || {
+            let slab = self.pinner.pin(size);
+            // Unpinning waits for the whole device.
+            if !replaced.is_empty() {
+                deferred::push(Blocking::Maybe, Box::new(replaced));
+            }
+            slab
+        });
         let slab = slab.inspect_err(|_| state.pinned -= size)?;
         let address = slab.address();
         state.slabs.slabs.insert(address, slab);
+        state.slabs.free.add_border(address);
         state.slabs.join(address + bytes, size - bytes);
         drop(state);
         log::debug!("device {}: pinned {} more", self.pinner.context.id(), ByteSize(size as u64));
@@ -91,9 +104,9 @@ impl Arena {
     pub(super) fn trim(&self) -> Result<()> {
         let mut state = self.state.lock();
         state.reclaim()?;
-        let idle = state.slabs.take_idle();
-        state.pinned -= idle.iter().map(|slab| slab.bytes).sum::<usize>();
+        let idle: Vec<_> = state.slabs.idle().into_iter().map(|idle| state.remove(idle)).collect();
         drop(state);
+        drop(idle);
         Ok(())
     }
 }
@@ -119,6 +132,26 @@ impl Drop for Arena {
 }
 
 impl State {
+    fn remove(&mut self, idle: Range<Address>) -> Slab {
+        self.pinned -= idle.len();
+        self.slabs.remove(idle)
+    }
+
+    /// Takes out idle slabs until at most `most` bytes are pinned, if that can be done.
+    fn make_room(&mut self, most: usize) -> Option<Vec<Slab>> {
+        let (idle, mut taken) =
+            (if self.pinned > most { self.slabs.idle() } else { Vec::new() }, Vec::new());
+        if self.pinned - idle.iter().map(Range::len).sum::<usize>() > most {
+            return None;
+        }
+        for slab in idle {
+            if self.pinned > most {
+                taken.push(self.remove(slab));
+            }
+        }
+        Some(taken)
+    }
+
     /// Frees the ranges whose copies are done.
     fn reclaim(&mut self) -> Result<()> {
         self.in_flight.take_done(|(address, bytes)| {
@@ -129,51 +162,24 @@ impl State {
 }
 
 impl Slabs {
-    fn add_free(&mut self, address: Address, bytes: usize) {
-        if bytes > 0 {
-            self.free.insert(address, bytes);
-            self.by_size.insert((bytes, address));
-        }
-    }
-
-    /// Gives the bytes of the free range that started at `address`, or 0.
-    fn remove_free(&mut self, address: Address) -> usize {
-        let bytes = self.free.remove(&address).unwrap_or(0);
-        self.by_size.remove(&(bytes, address));
-        bytes
-    }
-
-    /// Takes `bytes` from the smallest free range that has them.
     fn cut(&mut self, bytes: usize) -> Option<Address> {
-        let &(_, address) = self.by_size.range((bytes, 0)..).next()?;
-        let rest = self.remove_free(address) - bytes;
-        self.add_free(address + bytes, rest);
-        Some(address)
+        self.free.cut(bytes).map(|(range, ())| range.start)
     }
 
-    /// Frees a range, and joins it with its neighbours in the same slab.
-    fn join(&mut self, mut address: Address, mut bytes: usize) {
-        if bytes == 0 {
-            return;
-        }
-        if !self.slabs.contains_key(&(address + bytes)) {
-            bytes += self.remove_free(address + bytes);
-        }
-        if !self.slabs.contains_key(&address)
-            && let Some((&before, &size)) = self.free.range(..address).next_back()
-            && before + size == address
-        {
-            (address, bytes) = (before, bytes + self.remove_free(before));
-        }
-        self.add_free(address, bytes);
+    fn join(&mut self, address: Address, bytes: usize) {
+        self.free.insert(address..address + bytes, ());
     }
 
-    fn take_idle(&mut self) -> Vec<Slab> {
-        let is_idle =
-            |(address, slab): &(Address, Slab)| self.free.get(address) == Some(&slab.bytes);
-        let (idle, used): (BTreeMap<_, _>, _) =
-            std::mem::take(&mut self.slabs).into_iter().partition(is_idle);
-        self.slabs = used;
-        idle.into_values().inspect(|slab| _ = self.remove_free(slab.address())).collect()
+    /// The slabs that are all free, the smallest first.
+    fn idle(&self) -> Vec<Range<Address>> {
+        let is_slab = |range: &Range<Address>| {
+            self.slabs.get(&range.start).is_some_and(|slab| slab.bytes == range.len())
+        };
+        self.free.fits(NOBODY, 0).filter(is_slab).collect()
+    }
+
+    fn remove(&mut self, idle: Range<Address>) -> Slab {
+        self.free.remove_segment(idle.clone());
+        self.slabs.remove(&idle.start).expect("it was found idle")
     }
 }

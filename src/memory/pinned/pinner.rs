@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::backend::{Address, Pinned};
+use crate::backend::{Address, Allocation};
 use crate::context::Context;
 use crate::error::Result;
 
@@ -34,7 +34,7 @@ impl Pinner {
 
 /// Memory that stays pinned until this is dropped.
 pub(super) struct Slab {
-    memory: Box<dyn Pinned>,
+    memory: Box<dyn Allocation>,
     pub(super) bytes: usize,
     pinner: Arc<Pinner>,
 }

@@ -3,7 +3,7 @@
 mod script;
 
 use gpu_device_manager::check::{Checker, Fault};
-use gpu_device_manager::{Config, ErrorKind, GpuDeviceManager, Result};
+use gpu_device_manager::{AllocatorMode, Config, ErrorKind, GpuDeviceManager, Result};
 
 use crate::support::{Watchdog, catch, leaks};
 
@@ -31,6 +31,13 @@ type Script = fn(&GpuDeviceManager) -> Result<()>;
 
 fn sweep(fault: Fault, burst: u64) {
     sweep_script((&script::config(), script::run), fault, burst);
+    for mode in [AllocatorMode::Pages, AllocatorMode::Segments] {
+        sweep_script(
+            (&script::config().host_memory(4 << 20).allocator(mode), script::pages),
+            fault,
+            burst,
+        );
+    }
     for is_waiting in [false, true] {
         sweep_script((&script::config().sync(is_waiting), script::traced_rank), fault, burst);
     }

@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use gpu_device_manager::collective::{Communicator, CommunicatorId, Reduction};
 use gpu_device_manager::interop::dlpack::{self, Abi};
 use gpu_device_manager::kernel::{self, Activation, Gemm, Grid, Kernel};
-use gpu_device_manager::{Config, DeviceSlice, GpuDeviceManager, Result, Stream};
+use gpu_device_manager::{Config, DeviceSlice, ErrorKind, GpuDeviceManager, Result, Stream};
 
 /// Three floats more than a staging slot, and so too long for a pooled download too.
 const LONG: usize = 1027;
@@ -32,6 +32,46 @@ pub fn run(gpu: &GpuDeviceManager) -> Result<()> {
     gpu.release_device()?;
     assert_eq!(*download.wait()?, [8.0]);
     Ok(())
+}
+
+/// Pools, growth and sleep, on a device with small pages.
+pub fn pages(gpu: &GpuDeviceManager) -> Result<()> {
+    gpu.init_device()?;
+    let (device, first, second) = (gpu.device(0)?, gpu.default_stream()?, gpu.create_stream()?);
+    // An attempt that has failed may leave it asleep.
+    device.wake()?;
+    let (pool, mut cache) = (device.graph_pool()?, device.alloc_growable::<f32>(4 * LONG)?);
+    cache.grow(2)?;
+    first.fill(&mut cache, 2.0)?;
+    let capture = |len: usize| {
+        first.capture_in(&pool, |s| {
+            let (mut y, factor, mut wide) =
+                (s.alloc(2)?, s.upload(&[len as f32])?, s.alloc::<f32>(len)?);
+            kernel::sgemm(
+                s,
+                1.0,
+                cache.matrix(2, 1)?,
+                factor.matrix(1, 1)?,
+                0.0,
+                wide.matrix_mut(2, 1)?,
+            )?;
+            s.copy(&mut y, &wide.slice(..2)?).map(|()| y)
+        })
+    };
+    let ((small, x), (large, y)) = (capture(2000)?, capture(3000)?);
+    small.replay(&second)?;
+    cache.grow(2 * LONG)?;
+    match device.sleep().keep(&cache).keep(&x).run() {
+        Err(error) if matches!(error.kind(), ErrorKind::Unsupported { .. }) => {}
+        slept => slept?,
+    }
+    // A wake that fails loses nothing.
+    device.wake().or_else(|_| device.wake())?;
+    large.replay(&first)?;
+    drop((small, large, cache));
+    expect(&second, &x, &[4000.0; 2])?;
+    expect(&second, &y, &[6000.0; 2])?;
+    gpu.release_device()
 }
 
 /// A group of one rank, in a trace.

@@ -3,13 +3,14 @@
 use std::ops::{Deref, DerefMut, Range};
 
 use gpu_device_manager::memory::{DeviceView, DeviceViewMut};
-use gpu_device_manager::{DeviceBuffer, DeviceSlice, PinnedBuffer, Result};
+use gpu_device_manager::{DeviceBuffer, DeviceSlice, GrowableBuffer, PinnedBuffer, Result};
 
 use super::model::Part;
 use super::program::View;
 
 pub enum Storage {
     Device(DeviceBuffer<f32>),
+    Growable(GrowableBuffer<f32>),
     Pinned(PinnedBuffer<f32>),
 }
 
@@ -30,6 +31,7 @@ impl Deref for Buffer {
     fn deref(&self) -> &DeviceSlice<f32> {
         match &self.storage {
             Storage::Device(buffer) => buffer,
+            Storage::Growable(buffer) => buffer,
             Storage::Pinned(buffer) => buffer,
         }
     }
@@ -39,6 +41,7 @@ impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut DeviceSlice<f32> {
         match &mut self.storage {
             Storage::Device(buffer) => buffer,
+            Storage::Growable(buffer) => buffer,
             Storage::Pinned(buffer) => buffer,
         }
     }
@@ -49,7 +52,9 @@ impl DerefMut for Buffer {
 pub enum Place {
     Anywhere,
     Pinned,
-    Unpinned,
+    /// An ordinary buffer of a device.
+    Plain,
+    Growable,
     /// On this device, or pinned.
     Near(u32),
     On(u32),
@@ -62,7 +67,8 @@ impl Place {
         match self {
             Self::Anywhere => true,
             Self::Pinned => is_pinned,
-            Self::Unpinned => !is_pinned,
+            Self::Plain => matches!(buffer.storage, Storage::Device(_)),
+            Self::Growable => matches!(buffer.storage, Storage::Growable(_)),
             Self::Near(device) => is_pinned || buffer.device_id() == device,
             Self::On(device) => !is_pinned && buffer.device_id() == device,
             Self::Off(device) => !is_pinned && buffer.device_id() != device,

@@ -5,7 +5,7 @@
 
 use std::mem;
 
-use gpu_device_manager::{ErrorKind, Graph, Result, Stream};
+use gpu_device_manager::{ErrorKind, Graph, GraphPool, Result, Stream};
 
 use super::buffers::{Buffer, choose};
 use super::model::{Effect, Part};
@@ -59,8 +59,8 @@ impl Capturing {
     }
 
     fn has_named(&self, part: &Part) -> bool {
-        let named = self.effects.iter().flat_map(Effect::named);
-        named.chain(&self.temporaries).any(|named| named.overlaps(part))
+        self.effects.iter().flat_map(Effect::named).any(|named| named.overlaps(part))
+            || self.temporaries.iter().any(|temporary| temporary.is_same_buffer(part))
     }
 
     /// Checks the outcome of the host's access to `part`, and gives `None` if it was refused.
@@ -103,23 +103,40 @@ impl Capturing {
 }
 
 impl World<'_> {
-    pub fn capture(&mut self, on: u8, body: &[Op]) -> Result<()> {
-        let (stream, other_streams) = (self.stream(on), mem::take(&mut self.streams));
+    pub fn capture(&mut self, on: u8, pool: Option<u8>, body: &[Op]) -> Result<()> {
+        let stream = self.stream(on);
+        let pool = pool.map(|number| self.pool(&stream, number)).transpose()?;
+        let other_streams = mem::take(&mut self.streams);
         self.capturing = Some(Capturing { other_streams, ..Capturing::default() });
-        let captured = stream.capture(|origin| {
+        let record = |origin: &Stream| {
             self.streams.push(origin.clone());
             self.run(body)?;
             self.streams[1..].iter().try_for_each(|fork| origin.join(fork))
-        });
-        let Capturing { effects, other_streams, may_fail, must_fail, .. } =
+        };
+        let captured = match &pool {
+            Some(pool) => stream.capture_in(pool, record),
+            None => stream.capture(record),
+        };
+        let Capturing { effects, other_streams, may_fail, must_fail, temporaries, .. } =
             self.capturing.take().unwrap();
         self.streams = other_streams;
+        // Under a limit, what outlives a capture in a pool may have found no memory.
+        if pool.is_some() && captured.is_err() && self.rig.setup.memory_limit.is_some() {
+            let is_temporary =
+                |buffer: &Buffer| temporaries.iter().any(|made| made.is_same_buffer(&buffer.model));
+            self.buffers.own.retain(|buffer| !is_temporary(buffer));
+        }
         if may_fail && is_refusal(&captured) {
             return Ok(());
         }
         self.graphs.push(Recorded { graph: captured?.0, device: stream.device().id(), effects });
         assert!(!must_fail, "the host has changed what a capture had read");
         Ok(())
+    }
+
+    fn pool(&mut self, stream: &Stream, number: u8) -> Result<GraphPool> {
+        let made = stream.device().graph_pool()?;
+        Ok(self.pools.entry((stream.device().id(), number)).or_insert(made).clone())
     }
 
     /// Runs `body` on the streams outside the capture, if one is under way.

@@ -1,6 +1,7 @@
 //! Draws a program from a seed.
 
 use fastrand::Rng;
+use gpu_device_manager::AllocatorMode;
 
 use super::program::{Contents, Op, Product, Program, Setup, Target, View, Wait};
 
@@ -49,6 +50,12 @@ fn setup(random: &mut Rng, target: Target) -> Setup {
         pinned_limit,
         copy_threads,
         memory_limit: (is_host && random.u8(..8) == 0).then(|| random.u64(3..24) << 10),
+        allocator: match random.u8(..10) {
+            0 => AllocatorMode::Segments,
+            1 => AllocatorMode::Separate,
+            _ => AllocatorMode::Pages,
+        },
+        is_small: copy_threads == 0 && random.bool(),
     }
 }
 
@@ -76,6 +83,7 @@ impl Generator {
                 let bodies = [self.body(0..12, Self::any), unrelated];
                 Op::Gated { on: self.pick(), floods: self.random.u8(..4) == 0, bodies }
             }
+            500..650 => Op::Sleep { on: self.pick(), kept: self.random.u8(..), drops: self.pick() },
             _ => self.any(),
         }
     }
@@ -106,7 +114,10 @@ impl Generator {
             53..56 => Op::WaitEvent { on, event: which },
             56 => Op::ReachEvent { event: which, wait: self.wait() },
             57..59 => Op::Synchronize { on, wait: self.wait() },
-            59..66 => Op::Capture { on, body: self.body(1..10, Self::in_capture) },
+            59..66 => {
+                let pool = (self.random.u8(..3) > 0).then(|| self.random.u8(..4) / 3);
+                Op::Capture { on, pool, body: self.body(1..10, Self::in_capture) }
+            }
             66..82 => Op::Replay { on, graph: which },
             82..84 => Op::DropGraph { graph: which },
             84 if !is_gpu || self.random.u8(..8) == 0 => Op::Trim { on },
@@ -115,6 +126,8 @@ impl Generator {
             116 => {
                 Op::Pipeline { on, reader: which, len: self.len(), count: self.random.u8(5..10) }
             }
+            117..121 => Op::AllocGrowable { on, len: self.len() },
+            121..126 => Op::Grow { buffer: which, more: self.random.usize(..1500) },
             _ => self.capturable(),
         }
     }

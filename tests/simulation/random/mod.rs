@@ -12,6 +12,7 @@ mod buffers;
 mod capture;
 mod generate;
 mod model;
+mod pages;
 mod program;
 mod rig;
 mod shrink;

@@ -39,10 +39,24 @@ impl Part {
         Arc::strong_count(&self.values) > 1
     }
 
+    /// Adds unspecified values to a whole buffer.
+    pub fn grow(&mut self, len: usize) {
+        self.values.lock().unwrap().resize(len, UNSPECIFIED);
+        self.range.end = len;
+    }
+
+    pub fn forget(&self) {
+        self.update(|values| values.fill(UNSPECIFIED));
+    }
+
+    pub fn is_same_buffer(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.values, &other.values)
+    }
+
     pub fn overlaps(&self, other: &Self) -> bool {
         let (start, end) =
             (self.range.start.max(other.range.start), self.range.end.min(other.range.end));
-        Arc::ptr_eq(&self.values, &other.values) && start < end
+        self.is_same_buffer(other) && start < end
     }
 
     fn first(&self, len: usize) -> Self {

@@ -5,6 +5,8 @@
 
 use std::fmt;
 
+use gpu_device_manager::AllocatorMode;
+
 #[derive(Clone)]
 pub struct Program {
     pub seed: u64,
@@ -20,6 +22,9 @@ pub struct Setup {
     pub pinned_limit: u64,
     pub copy_threads: usize,
     pub memory_limit: Option<u64>,
+    pub allocator: AllocatorMode,
+    /// A small host device has small pages, which so are mapped and unmapped often.
+    pub is_small: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,6 +74,14 @@ pub enum Op {
     AllocPinned {
         on: u8,
         len: usize,
+    },
+    AllocGrowable {
+        on: u8,
+        len: usize,
+    },
+    Grow {
+        buffer: u8,
+        more: usize,
     },
     Free {
         buffer: u8,
@@ -196,6 +209,7 @@ pub enum Op {
 
     Capture {
         on: u8,
+        pool: Option<u8>,
         body: Vec<Op>,
     },
     /// In a capture, operations on the streams outside it.
@@ -234,6 +248,13 @@ pub enum Op {
     Trim {
         on: u8,
     },
+    /// The device sleeps with the buffers of the set bits, counted round and round, and wakes. Meanwhile
+    /// one buffer is dropped.
+    Sleep {
+        on: u8,
+        kept: u8,
+        drops: u8,
+    },
     Release,
 }
 
@@ -257,8 +278,8 @@ impl fmt::Display for Program {
 
 fn list(f: &mut fmt::Formatter<'_>, ops: &[Op], indent: usize) -> fmt::Result {
     ops.iter().try_for_each(|op| match op {
-        Op::Capture { on, body } => {
-            writeln!(f, "{:indent$}Capture on {on}:", "")?;
+        Op::Capture { on, pool, body } => {
+            writeln!(f, "{:indent$}Capture on {on}, in pool {pool:?}:", "")?;
             list(f, body, indent + 2)
         }
         Op::Threads { bodies } => bodies.iter().enumerate().try_for_each(|(index, body)| {

@@ -43,7 +43,11 @@ impl Rig {
         let mut config = Config::default()
             .host_devices(setup.devices)
             .pinned_limit(setup.pinned_limit)
-            .copy_threads(setup.copy_threads);
+            .copy_threads(setup.copy_threads)
+            .allocator(setup.allocator);
+        if setup.is_small {
+            config = config.host_memory(7 << 20);
+        }
         if let Some(limit) = setup.memory_limit {
             config = config.memory_limit(limit);
         }

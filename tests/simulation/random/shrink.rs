@@ -57,12 +57,15 @@ fn only_what_a_failure_needs_is_left() {
 
     let mut program = super::generate::program(1, Target::Checking);
     let body = vec![Op::Fork { on: 1 }, Op::Stall { on: 2 }, Op::Fork { on: 3 }];
-    program.ops.insert(3, Op::Capture { on: 0, body });
+    program.ops.insert(3, Op::Capture { on: 0, pool: None, body });
     let check = |program: &Program| match program.to_string().contains("Stall") {
         true => Err("it stalls".to_owned()),
         false => Ok(()),
     };
     let (shrunk, failure) = shrink(program, String::new(), check);
-    assert_eq!(format!("{:?}", shrunk.ops), "[Capture { on: 0, body: [Stall { on: 2 }] }]");
+    assert_eq!(
+        format!("{:?}", shrunk.ops),
+        "[Capture { on: 0, pool: None, body: [Stall { on: 2 }] }]"
+    );
     assert_eq!(failure, "it stalls");
 }

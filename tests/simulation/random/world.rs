@@ -1,11 +1,12 @@
 //! Runs a program on the library and on the model, side by side. A difference is a panic.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{hint, mem};
 
 use gpu_device_manager::kernel::Grid;
-use gpu_device_manager::{Download, ErrorKind, Event, Result, Stream};
+use gpu_device_manager::{Download, ErrorKind, Event, GraphPool, Result, Stream};
 
 use super::buffers::{Buffer, Buffers, Destination, Place, Source, Storage, choose};
 use super::capture::{Capturing, Immediate, Recorded};
@@ -37,6 +38,8 @@ pub struct World<'a> {
     pub downloads: Vec<(Download<f32>, Vec<f32>)>,
     pub events: Vec<Event>,
     pub graphs: Vec<Recorded>,
+    /// By device and number.
+    pub pools: HashMap<(u32, u8), GraphPool>,
     pub callbacks: Arc<Callbacks>,
     pub capturing: Option<Capturing>,
     /// Buffers from before a release, to be dropped with everything else.
@@ -68,6 +71,7 @@ impl<'a> World<'a> {
             downloads: Vec::new(),
             events: Vec::new(),
             graphs: Vec::new(),
+            pools: HashMap::new(),
             callbacks: Arc::default(),
             capturing: None,
             stale: Vec::new(),
@@ -151,11 +155,13 @@ impl<'a> World<'a> {
                 let storage = Storage::Pinned(self.stream(on).device().alloc_pinned(len)?);
                 self.buffers.own.push(Buffer { storage, model: Part::new(vec![0.0; len]) });
             }
+            Op::AllocGrowable { on, len } => self.alloc_growable(on, len)?,
+            Op::Grow { buffer, more } => self.grow(buffer, more)?,
             Op::Free { buffer } => drop(self.buffers.take(Place::Anywhere, buffer)),
             Op::Chunks { buffer, count } => self.chunks(buffer, count),
             Op::Recast { buffer } => {
                 if let Some(Buffer { storage: Storage::Device(buffer), model }) =
-                    self.buffers.take(Place::Unpinned, buffer)
+                    self.buffers.take(Place::Plain, buffer)
                 {
                     let storage = Storage::Device(buffer.into_cast::<u16>()?.into_cast()?);
                     self.buffers.own.push(Buffer { storage, model });
@@ -321,7 +327,7 @@ impl<'a> World<'a> {
                 (stream, Wait::Await) => pollster::block_on(stream.into_future())?,
             },
 
-            Op::Capture { on, ref body } => self.capture(on, body)?,
+            Op::Capture { on, pool, ref body } => self.capture(on, pool, body)?,
             Op::Outside { ref body } => self.outside(body)?,
             Op::Replay { on, graph } => self.replay(on, graph)?,
             Op::DropGraph { graph } => drop(take(&mut self.graphs, graph)),
@@ -330,6 +336,7 @@ impl<'a> World<'a> {
             Op::Gated { on, floods, ref bodies } => self.gated(on, floods, bodies)?,
             Op::Pipeline { on, reader, len, count } => self.pipeline(on, reader, len, count)?,
             Op::Trim { on } => self.stream(on).device().trim()?,
+            Op::Sleep { on, kept, drops } => self.sleep(on, kept, drops)?,
             Op::Release => self.release()?,
         }
         Ok(())
@@ -354,7 +361,7 @@ impl<'a> World<'a> {
 
     fn chunks(&mut self, number: u8, count: usize) {
         let Some(Buffer { storage: Storage::Device(buffer), model }) =
-            self.buffers.take(Place::Unpinned, number)
+            self.buffers.take(Place::Plain, number)
         else {
             return;
         };

@@ -155,7 +155,7 @@ fn bad_arguments_are_refused_and_leave_the_rank_in_step() {
         assert_fails(Communicator::new(device, 0, 0, &id), "the size is 0");
         assert_fails(Communicator::new(device, 0, u32::MAX, &id), "the most is 2³¹ − 1");
         assert_fails(
-            Communicator::new(device, 0, 2, &CommunicatorId::from_bytes([0; 128])),
+            Communicator::new(device, me.rank, 2, &CommunicatorId::from_bytes([0; 128])),
             "the id is ",
         );
         let ranks = Communicator::new(device, me.rank, 2, &id).unwrap();

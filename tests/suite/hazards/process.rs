@@ -278,7 +278,8 @@ fn a_long_wait_leaves_the_core_to_others() {
     }
     let rig = Rig::new();
     let mut x = rig.filled(4, 0u8);
-    let waits: [&dyn Fn(&DeviceBuffer<u8>); 4] = [
+    type Wait<'a> = &'a dyn Fn(&DeviceBuffer<u8>);
+    let waits: [Wait<'_>; 4] = [
         &|_| rig.stream.synchronize().unwrap(),
         &|_| rig.device.synchronize().unwrap(),
         &|x| _ = rig.stream.download(x).unwrap().wait().unwrap(),

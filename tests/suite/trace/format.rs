@@ -102,6 +102,7 @@ impl Trace {
             arrows,
             memory: points
                 .iter()
+                .inspect(|event| assert!(bytes(event, "reserved") >= bytes(event, "in use")))
                 .map(|event| (bytes(event, "in use"), bytes(event, "cached")))
                 .collect(),
         }

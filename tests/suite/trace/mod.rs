@@ -78,7 +78,7 @@ fn a_trace_has_tracks_arrows_and_memory_and_keeps_labels_as_they_are() {
     let mut memory: Vec<_> =
         trace.memory.iter().map(|&(in_use, cached)| (in_use >> 20, cached >> 20)).collect();
     memory.dedup();
-    assert_eq!(memory, [(0, 0), (1, 0), (2, 0), (1, 1), (0, 2), (1, 0), (0, 0)]);
+    assert_eq!(memory, [(0, 0), (1, 0), (2, 0), (1, 1), (0, 2), (1, 1), (0, 2), (0, 0)]);
 }
 
 #[test]

@@ -3,7 +3,6 @@
 mod races;
 mod schedule;
 
-use std::collections::VecDeque;
 use std::ptr;
 use std::sync::Arc;
 
@@ -12,20 +11,13 @@ use parking_lot::Mutex;
 pub(super) use races::{Clock, Detector};
 
 use self::schedule::Schedule;
-use super::memory::Allocation;
 use super::worker::Position;
 use crate::backend::Address;
 use crate::config::check::Checker;
 use crate::error::Result;
-use crate::process::HeapBytes;
 
 /// A NaN in every float type.
 pub(crate) const POISON: u8 = 0xFF;
-
-/// Freed memory stays mapped, poisoned and off limits until this much more has been freed.
-const QUARANTINE_BYTES: usize = 64 << 20;
-/// Frees run late like all work, but only until this much memory waits for them.
-const QUEUED_FREE_BYTES: usize = 64 << 20;
 
 /// A place in a stream's work, and what the race detector knows to come before it.
 #[derive(Clone)]
@@ -38,15 +30,6 @@ pub(super) struct Checking {
     pub(super) checker: Checker,
     pub(super) detector: Mutex<Detector>,
     schedule: Arc<Schedule>,
-    quarantine: Mutex<Quarantine>,
-    /// The frees that may not have run, oldest first, and their bytes in all.
-    queued_frees: Mutex<(VecDeque<(Position, usize)>, usize)>,
-}
-
-#[derive(Default)]
-struct Quarantine {
-    blocks: VecDeque<(HeapBytes, usize)>,
-    bytes: usize,
 }
 
 impl Checking {
@@ -55,8 +38,6 @@ impl Checking {
             schedule: Arc::new(Schedule::new(checker.seed())),
             checker,
             detector: Mutex::default(),
-            quarantine: Mutex::default(),
-            queued_frees: Mutex::default(),
         }
     }
 
@@ -94,50 +75,5 @@ impl Checking {
         self.detector.lock().forget_memory(address, bytes);
         // SAFETY: as above.
         unsafe { ptr::write_bytes(address as *mut u8, POISON, bytes) };
-    }
-
-    /// Puts an allocation off limits, and gives the work that frees it.
-    pub(super) fn freed(self: &Arc<Self>, allocation: Allocation) -> Box<dyn FnOnce() + Send> {
-        let Allocation { storage, share } = allocation;
-        self.detector.lock().mark_freed(storage.address(), share.bytes);
-        // Weakly, as the schedule holds this work.
-        let checking = Arc::downgrade(self);
-        Box::new(move || {
-            // SAFETY: the storage is ours, and the detector has seen that no access races with this.
-            unsafe { ptr::write_bytes(storage.address() as *mut u8, POISON, share.bytes) };
-            if let Some(checking) = checking.upgrade() {
-                checking.quarantine(storage, share.bytes);
-            }
-            drop(share);
-        })
-    }
-
-    /// Notes a free of `bytes` that ends at `end`, and runs the oldest ones if too much is waiting.
-    pub(super) fn limit_frees(&self, end: Position, bytes: usize) {
-        let mut due = Vec::new();
-        let mut guard = self.queued_frees.lock();
-        let (frees, total) = &mut *guard;
-        frees.push_back((end, bytes));
-        *total += bytes;
-        while frees.front().is_some_and(|free| *total > QUEUED_FREE_BYTES || free.0.is_done())
-            && let Some((end, bytes)) = frees.pop_front()
-        {
-            *total -= bytes;
-            due.push(end);
-        }
-        drop(guard);
-        due.iter().for_each(|end| self.schedule.run_ready(end));
-    }
-
-    fn quarantine(&self, storage: HeapBytes, bytes: usize) {
-        let mut quarantine = self.quarantine.lock();
-        quarantine.blocks.push_back((storage, bytes));
-        quarantine.bytes += bytes;
-        while quarantine.bytes > QUARANTINE_BYTES
-            && let Some((storage, bytes)) = quarantine.blocks.pop_front()
-        {
-            quarantine.bytes -= bytes;
-            self.detector.lock().forget_memory(storage.address(), bytes);
-        }
     }
 }

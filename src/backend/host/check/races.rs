@@ -44,7 +44,6 @@ struct Segment {
     end: Address,
     write: Option<Arc<Operation>>,
     reads: Vec<Arc<Operation>>,
-    is_freed: bool,
 }
 
 #[derive(Default)]
@@ -79,7 +78,7 @@ impl Detector {
         }
     }
 
-    pub(super) fn forget_memory(&mut self, address: Address, bytes: usize) {
+    pub(in super::super) fn forget_memory(&mut self, address: Address, bytes: usize) {
         self.split(address);
         self.split(address + bytes);
         while let Some((&start, _)) = self.segments.range(address..address + bytes).next() {
@@ -87,11 +86,24 @@ impl Detector {
         }
     }
 
-    pub(super) fn mark_freed(&mut self, address: Address, bytes: usize) {
-        self.cover(address, address + bytes);
-        self.segments
-            .range_mut(address..address + bytes)
-            .for_each(|(_, part)| part.is_freed = true);
+    /// Forgets memory that is given back, or reports work on it that the host has not seen end.
+    pub(in super::super) fn take_away(
+        &mut self,
+        address: Address,
+        bytes: usize,
+    ) -> Result<(), String> {
+        self.split(address);
+        let mut uses =
+            (self.segments.range(address..address + bytes)).flat_map(|(start, segment)| {
+                segment.write.iter().chain(&segment.reads).map(move |used| (start, used))
+            });
+        let report = uses.find(|(_, used)| !self.observed.covers(used)).map(|(start, used)| {
+            format!(
+                "use after free: the memory at {start:#x} is given back before {used} has ended"
+            )
+        });
+        self.forget_memory(address, bytes);
+        report.map_or(Ok(()), Err)
     }
 
     /// Counts an operation, or gives the report of its race with an earlier one.
@@ -120,12 +132,8 @@ impl Detector {
                     "{problem}: {operation} {verb} {bytes} bytes at {start:#x} that {earlier} {did}"
                 )
             };
-            if let Some(write) = &segment.write {
-                if segment.is_freed {
-                    return Err(report("use after free", write, "freed"));
-                } else if !is_ordered(write) {
-                    return Err(report("race", write, "writes, with no wait between them"));
-                }
+            if let Some(write) = segment.write.as_ref().filter(|write| !is_ordered(write)) {
+                return Err(report("race", write, "writes, with no wait between them"));
             }
             if access.write {
                 if let Some(read) = segment.reads.iter().find(|read| !is_ordered(read)) {
@@ -226,10 +234,15 @@ mod tests {
     }
 
     #[test]
-    fn freed_memory_is_off_limits_even_in_order() {
-        let mut detector = Detector::default();
-        detector.operation(1, "free", &[WRITE]).unwrap();
-        detector.mark_freed(WRITE.address, WRITE.bytes);
-        assert!(detector.operation(1, "copy", &[READ]).unwrap_err().starts_with("use after free"));
+    fn memory_goes_back_only_once_the_host_has_seen_its_work_end() {
+        for (access, is_seen) in [(READ, false), (WRITE, false), (WRITE, true)] {
+            let mut detector = Detector::default();
+            detector.operation(1, "copy", &[access]).unwrap();
+            if is_seen {
+                detector.observe(&detector.clock(1));
+            }
+            assert_eq!(detector.take_away(0, 100), Ok(()));
+            assert_eq!(detector.take_away(145, 100).is_ok(), is_seen);
+        }
     }
 }

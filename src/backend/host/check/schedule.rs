@@ -76,12 +76,6 @@ impl Schedule {
         }
     }
 
-    /// Runs the work before `target`, as far as that takes no waiting.
-    pub(super) fn run_ready(&self, target: &Position) {
-        let mut state = self.visit();
-        while !target.is_done() && advance(&mut state, target).is_none() {}
-    }
-
     /// Takes some steps, or none, so that a program that polls gets there in the end.
     pub(super) fn poll(&self, target: &Position) -> bool {
         let mut state = self.state.lock();

@@ -1,0 +1,208 @@
+//! A GPU's memory: reserved addresses, pages and their mappings, fixed segments, and pinned memory.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::{mem, ptr};
+
+use cust::sys::{self, CUdevice, CUdevice_attribute};
+use parking_lot::Mutex;
+
+use super::context::PrimaryContext;
+use super::vendor::cuda::attribute;
+use super::vendor::status::cu;
+use crate::backend::{Address, Allocation, Pages};
+use crate::error::Result;
+
+pub(super) struct GpuMemory {
+    context: Arc<PrimaryContext>,
+    access: Mutex<Access>,
+}
+
+/// Each mapping has its own list of the devices that may use it: `cuCtxEnablePeerAccess` does not apply.
+struct Access {
+    devices: Vec<CUdevice>,
+    /// The bytes of each mapping, by its address.
+    mappings: BTreeMap<u64, usize>,
+}
+
+fn location(device: CUdevice) -> sys::CUmemLocation {
+    sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device }
+}
+
+impl GpuMemory {
+    pub(super) fn new(context: Arc<PrimaryContext>) -> Arc<Self> {
+        let access = Access { devices: vec![context.device], mappings: BTreeMap::new() };
+        Arc::new(Self { context, access: Mutex::new(access) })
+    }
+
+    fn properties(&self) -> sys::CUmemAllocationProp {
+        sys::CUmemAllocationProp {
+            type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            location: location(self.context.device),
+            // SAFETY: zero is valid for every field, and asks for nothing special.
+            ..unsafe { mem::zeroed() }
+        }
+    }
+
+    pub(super) fn page_bytes(&self) -> Result<Option<usize>> {
+        let supported =
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
+        if attribute(self.context.device, supported)? == 0 {
+            return Ok(None);
+        }
+        let (mut bytes, properties) = (0, self.properties());
+        let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+        // SAFETY: the pointers are to live values.
+        self.context.call(|| unsafe {
+            cu!(cuMemGetAllocationGranularity(&raw mut bytes, &raw const properties, least))
+        })?;
+        Ok(Some(bytes))
+    }
+
+    pub(super) fn free(&self) -> Result<u64> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the outputs are writable.
+        self.context.call(|| unsafe { cu!(cuMemGetInfo_v2(&raw mut free, &raw mut total)) })?;
+        Ok(free as u64)
+    }
+
+    fn own(&self, address: u64, kind: Kind) -> Box<dyn Allocation> {
+        Box::new(GpuAllocation { context: self.context.clone(), address, kind })
+    }
+
+    pub(super) fn alloc_segment(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
+        let mut address = 0;
+        // SAFETY: `address` is writable.
+        self.context.call(|| unsafe { cu!(cuMemAlloc_v2(&raw mut address, bytes)) })?;
+        Ok(self.own(address, Kind::Segment))
+    }
+
+    pub(super) fn reserve(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
+        let mut address = 0;
+        // SAFETY: `address` is writable. An alignment of 0 is that of a page.
+        let reserve = || unsafe { cu!(cuMemAddressReserve(&raw mut address, bytes, 0, 0, 0)) };
+        self.context.call(reserve)?;
+        Ok(self.own(address, Kind::Reservation(bytes)))
+    }
+
+    pub(super) fn alloc_pinned(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
+        let (mut pointer, flags) =
+            (ptr::null_mut(), sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP);
+        // SAFETY: `pointer` is writable.
+        self.context.call(|| unsafe { cu!(cuMemHostAlloc(&raw mut pointer, bytes, flags)) })?;
+        Ok(self.own(pointer as u64, Kind::Pinned))
+    }
+
+    pub(super) fn create_pages(self: &Arc<Self>, bytes: usize) -> Result<Box<dyn Pages>> {
+        let (mut handle, properties) = (0, self.properties());
+        // SAFETY: the pointers are to live values.
+        self.context.call(|| unsafe {
+            cu!(cuMemCreate(&raw mut handle, bytes, &raw const properties, 0))
+        })?;
+        Ok(Box::new(GpuPages { memory: self.clone(), handle, bytes }))
+    }
+
+    fn allow(&self, devices: &[CUdevice], address: u64, bytes: usize) -> Result<()> {
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let describe = |&device| sys::CUmemAccessDesc { location: location(device), flags };
+        let list: Vec<_> = devices.iter().map(describe).collect();
+        // SAFETY: the list is as long as it is said to be.
+        self.context
+            .call(|| unsafe { cu!(cuMemSetAccess(address, bytes, list.as_ptr(), list.len())) })
+    }
+
+    pub(super) fn share_with(&self, peer: CUdevice) -> Result<bool> {
+        let (mut can_access, device) = (0, self.context.device);
+        // SAFETY: `can_access` is writable.
+        let ask = || unsafe { cu!(cuDeviceCanAccessPeer(&raw mut can_access, peer, device)) };
+        self.context.call(ask)?;
+        if can_access != 0 {
+            let mut access = self.access.lock();
+            access.mappings.iter().try_for_each(|(&at, &bytes)| self.allow(&[peer], at, bytes))?;
+            access.devices.push(peer);
+        }
+        Ok(can_access != 0)
+    }
+}
+
+enum Kind {
+    Segment,
+    Pinned,
+    /// With its bytes.
+    Reservation(usize),
+}
+
+struct GpuAllocation {
+    context: Arc<PrimaryContext>,
+    address: u64,
+    kind: Kind,
+}
+
+impl Allocation for GpuAllocation {
+    fn address(&self) -> Address {
+        self.address as Address
+    }
+}
+
+impl Drop for GpuAllocation {
+    fn drop(&mut self) {
+        let (context, address) = (&self.context, self.address);
+        match self.kind {
+            Kind::Segment => context.destroy_outside_captures(move |context| {
+                // SAFETY: the memory is ours, and no work uses it any more.
+                context.check(unsafe { cu!(cuMemFree_v2(address)) })
+            }),
+            Kind::Pinned => context.destroy_outside_captures(move |context| {
+                // SAFETY: as above.
+                context.check(unsafe { cu!(cuMemFreeHost(address as *mut c_void)) })
+            }),
+            Kind::Reservation(bytes) => {
+                // SAFETY: the addresses are ours, and nothing is mapped there any more.
+                context.destroy(|| context.check(unsafe { cu!(cuMemAddressFree(address, bytes)) }));
+            }
+        }
+    }
+}
+
+struct GpuPages {
+    memory: Arc<GpuMemory>,
+    handle: sys::CUmemGenericAllocationHandle,
+    bytes: usize,
+}
+
+impl Pages for GpuPages {
+    fn map(&self, address: Address) -> Result<Box<dyn Send + Sync>> {
+        let (Self { memory, handle, bytes }, address) = (self, address as u64);
+        // SAFETY: the driver refuses addresses that are not reserved, or are mapped already.
+        memory.context.call(|| unsafe { cu!(cuMemMap(address, *bytes, 0, *handle, 0)) })?;
+        let mapping = GpuMapping { memory: memory.clone(), address, bytes: *bytes };
+        let mut access = memory.access.lock();
+        memory.allow(&access.devices, address, *bytes)?;
+        access.mappings.insert(address, *bytes);
+        Ok(Box::new(mapping))
+    }
+}
+
+impl Drop for GpuPages {
+    fn drop(&mut self) {
+        let context = &self.memory.context;
+        // SAFETY: the handle is ours.
+        context.destroy(|| context.check(unsafe { cu!(cuMemRelease(self.handle)) }));
+    }
+}
+
+struct GpuMapping {
+    memory: Arc<GpuMemory>,
+    address: u64,
+    bytes: usize,
+}
+
+impl Drop for GpuMapping {
+    fn drop(&mut self) {
+        let context = &self.memory.context;
+        self.memory.access.lock().mappings.remove(&self.address);
+        // SAFETY: this is one whole mapping of ours.
+        context.destroy(|| context.check(unsafe { cu!(cuMemUnmap(self.address, self.bytes)) }));
+    }
+}

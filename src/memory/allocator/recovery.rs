@@ -1,0 +1,108 @@
+//! Giving idle memory back to the driver: when asked to, and when anything finds too little.
+
+use super::Allocator;
+use crate::context::{Point, Points, count_done, keep_latest};
+use crate::error::{Error, Result};
+use crate::process::{Backoff, deferred};
+
+impl Allocator {
+    /// Runs `attempt` again, with more memory, for as long as it finds none and more can be had. Hold
+    /// no lock.
+    #[inline]
+    pub(crate) fn with_recovery<R>(&self, attempt: impl Fn() -> Result<R>) -> Result<R> {
+        match attempt() {
+            Err(error) if error.is_exhausted() => self.recover(error, attempt),
+            result => result,
+        }
+    }
+
+    /// Like [`with_recovery`](Self::with_recovery), for an attempt to get `bytes` for a buffer.
+    #[cold]
+    pub(in crate::memory) fn or_out_of_memory<R>(
+        &self,
+        bytes: usize,
+        attempt: impl Fn() -> Result<R>,
+    ) -> Result<R> {
+        if bytes as u64 > self.sizes.limit {
+            return Err(self.out_of_memory(bytes as u64));
+        }
+        self.with_recovery(attempt).map_err(|error| match error.is_exhausted() {
+            true => self.out_of_memory(bytes as u64).caused_by(error),
+            false => error,
+        })
+    }
+
+    #[cold]
+    fn recover<R>(&self, mut shortage: Error, attempt: impl Fn() -> Result<R>) -> Result<R> {
+        // Other threads may take and drop memory between a round and its retry.
+        let mut earlier = None;
+        for _ in 0..4 {
+            deferred::run();
+            self.empty_caches();
+            let frees = self.state.lock().frees;
+            if earlier.replace(frees) == Some(frees) {
+                break;
+            }
+            log::warn!(
+                "device {}: {shortage}; emptied the caches, and will retry",
+                self.context.id()
+            );
+            // It retries as work ends, since the last of it may be behind a stalled stream.
+            let (mut points, mut backoff) = (self.points(), Backoff::default());
+            let mut last = usize::MAX;
+            while last > 0 {
+                let mut left = Vec::new();
+                for stream in points.chunk_by(|a, b| a.is_on(&b.timeline)) {
+                    left.extend_from_slice(&stream[count_done(stream, Point::is_over)?..]);
+                }
+                points = left;
+                if points.len() == std::mem::replace(&mut last, points.len()) {
+                    backoff.pause();
+                    continue;
+                }
+                self.release_idle()?;
+                match attempt() {
+                    Err(error) if error.is_exhausted() => shortage = error,
+                    result => return result,
+                }
+            }
+        }
+        Err(shortage)
+    }
+
+    /// What free memory waits for, in each stream's order.
+    fn points(&self) -> Vec<Point> {
+        let mut points: Vec<Point> = self.state.lock().points().cloned().collect();
+        points.sort_unstable_by_key(|point| (point.timeline.id, point.count));
+        points
+    }
+
+    /// Gives back the pages and segments that are free, and whose work is over.
+    pub(super) fn release_idle(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        let idle = state.sweep_all().and_then(|()| state.take_idle(u64::MAX))?;
+        // Freeing a segment waits for the device. A page's address must not be backed again before this.
+        let segments = if self.has_pages() {
+            drop(idle);
+            None
+        } else {
+            Some(idle)
+        };
+        drop(state);
+        drop(segments);
+        Ok(())
+    }
+
+    /// Gives back all memory that nothing uses, once the work on it is done. This works on a lost device
+    /// too, whose next opening needs the memory.
+    pub(crate) fn trim(&self) -> Result<()> {
+        self.empty_caches();
+        let mut points: Points = self.points().into();
+        keep_latest(&mut points);
+        let wait = |point: &Point| if point.is_lost() { Ok(()) } else { point.wait() };
+        let result = points.iter().map(wait).fold(Ok(()), Result::and).and(self.release_idle());
+        self.state.lock().note_trim();
+        self.trace();
+        result
+    }
+}

@@ -1,0 +1,173 @@
+//! Handing the memory back, and getting it again.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+
+use gpu_device_manager::check::{Checker, Fault};
+use gpu_device_manager::interop::dlpack::{self, Abi};
+use gpu_device_manager::{Backend, Error, ErrorKind, GpuDeviceManager};
+
+use super::*;
+
+#[test]
+fn buffers_and_graphs_work_as_before_after_a_sleep() {
+    let rig = paged(Config::default());
+    let (stream, pool) = (&rig.stream, rig.device.graph_pool().unwrap());
+    let (weights, mut scratch) =
+        (stream.upload(&counting(9 * LARGE)).unwrap(), rig.filled(LARGE, 1u32));
+    let (mut x, mut cache) =
+        (stream.alloc::<f32>(4).unwrap(), rig.device.alloc_growable::<u32>(GIB).unwrap());
+    cache.grow(LARGE).unwrap();
+    // Only the graphs have these factors.
+    let dropped = stream.upload(&[1.0, 0.0, 0.0, 1.0]).unwrap();
+    let record =
+        |s: &_| product(s, 2, &product(s, 2, &x, &dropped)?, &s.upload(&[2.0, 0.0, 0.0, 2.0])?);
+    let graphs = [stream.capture(record).unwrap(), stream.capture_in(&pool, record).unwrap()];
+    drop(dropped);
+
+    for round in 1..3 {
+        let gate = Gate::on(stream);
+        stream.fill(&mut cache, round).unwrap();
+        gate.open_soon();
+        let before = stats(&rig);
+        rig.device.sleep().keep(&weights).keep(&cache).run().unwrap();
+        let asleep = stats(&rig);
+        assert_eq!(
+            (rig.device.is_asleep(), asleep.reserved, asleep.in_use),
+            (true, 0, before.in_use)
+        );
+        assert!(asleep.free >= before.free + before.reserved * 98 / 100, "{before}\n{asleep}");
+
+        rig.device.wake().unwrap();
+        stream.fill(&mut x, round as f32).unwrap();
+        for (graph, output) in &graphs {
+            graph.replay(stream).unwrap();
+            assert_all(&rig.get(output), 2.0 * round as f32);
+        }
+        stream.copy(&mut scratch, &cache).unwrap();
+        assert_all(&rig.get(&scratch), round);
+        assert_same(&rig.get(&weights), &counting(9 * LARGE));
+    }
+}
+
+#[test]
+fn an_exported_buffer_keeps_its_address_and_its_contents() {
+    let rig = paged(Config::default());
+    let buffer = rig.stream.upload(&[1u8, 2]).unwrap();
+    // SAFETY: the tensor is used only by the import, which takes it over, on the same stream.
+    let (buffer, _) = unsafe {
+        let tensor = dlpack::export(buffer, &[2], &rig.stream, Abi::Versioned).unwrap();
+        rig.device.sleep().run().and_then(|()| rig.device.wake()).unwrap();
+        dlpack::import::<u8>(&rig.stream, tensor, Abi::Versioned).unwrap()
+    };
+    assert_eq!(rig.get(&buffer), [1, 2]);
+}
+
+#[test]
+fn work_is_an_error_while_the_device_sleeps_and_drops_are_not() {
+    let rig = paged(Config::default());
+    let (stream, mut kept, dropped) =
+        (&rig.stream, rig.filled(4, 1.0f32), rig.filled(64 * MIB, 1u8));
+    let mut cache = rig.device.alloc_growable::<u8>(8).unwrap();
+    let (graph, ()) = stream.capture(|s| s.fill(&mut kept, 2.0)).unwrap();
+    drop(stream.alloc::<u8>(4).unwrap());
+    rig.device.wake().unwrap();
+    rig.device.sleep().keep(&kept).keep(&dropped).run().unwrap();
+    let asleep = "device 0 is asleep: wake it first";
+    assert_fails(stream.alloc::<u8>(4), asleep);
+    assert_fails(stream.fill(&mut kept, 3.0), asleep);
+    assert_fails(stream.download(&kept), asleep);
+    assert_fails(rig.gpu.copy_host_mem_to_device(&mut kept, &[3.0; 4]), asleep);
+    assert_fails(rig.gpu.copy_device_mem_to_host(&mut [0.0; 4], &kept), asleep);
+    assert_fails(graph.replay(&rig.other()), asleep);
+    assert_fails(stream.capture(|_| Ok(())), asleep);
+    assert_fails(cache.grow(8), asleep);
+    assert_fails(rig.device.sleep().run(), asleep);
+    drop((graph, dropped));
+    rig.device.synchronize().and(rig.device.trim()).and(rig.device.wake()).unwrap();
+    assert_eq!(reserved(&rig), PAGE);
+    assert_all(&rig.get(&kept), 1.0);
+    rig.device.sleep().keep(&kept).run().unwrap();
+    rig.gpu.release_device().unwrap();
+}
+
+#[test]
+fn a_wake_that_finds_no_memory_can_be_tried_again() {
+    let rig = paged(Config::default());
+    let weights = rig.stream.upload(&counting(LARGE)).unwrap();
+    let _cache = rig.stream.alloc::<u8>(2 * GIB).unwrap();
+    rig.device.sleep().keep(&weights).run().unwrap();
+    // Another manager shares a GPU, but has host devices of its own.
+    let (other, checker) = (GpuDeviceManager::new(Config::default()), Checker::new(1));
+    if rig.is_host() {
+        let gpu = GpuDeviceManager::new(Config::default().checker(checker.clone()));
+        let device = gpu.device(0).unwrap();
+        let weights = [1u8, 2]
+            .map(|value| device.default_stream().unwrap().upload(&vec![value; PAGE]).unwrap());
+        device.sleep().keep(&weights[1]).run().unwrap();
+        checker.inject(2, Fault::OutOfMemory);
+        assert_fails(device.wake(), "wake: out of memory");
+        assert_eq!((device.is_asleep(), device.stats().unwrap().reserved), (true, 0));
+        device.wake().unwrap();
+        assert_all(&get(&gpu, &weights[1]), 2);
+    } else {
+        let stream = other.device(0).unwrap().default_stream().unwrap();
+        let _rest = stream.alloc::<u8>(stats(&rig).free as usize - GIB).unwrap();
+        assert_fails(rig.device.wake(), "wake: out of memory");
+        assert_eq!((rig.device.is_asleep(), reserved(&rig)), (true, 0));
+    }
+    drop(other);
+    rig.device.wake().unwrap();
+    assert_same(&rig.get(&weights), &counting(LARGE));
+}
+
+#[test]
+fn other_threads_work_either_comes_before_a_sleep_or_is_refused() {
+    let rig = paged(Config::default());
+    let (device, is_done) = (&rig.device, AtomicBool::new(false));
+    thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| {
+                let stream = device.create_stream().unwrap();
+                while !is_done.load(Relaxed) {
+                    let done = stream
+                        .alloc_zeroed::<u8>(3 * MIB)
+                        .and_then(|x| stream.download(&x)?.wait());
+                    let is_refusal =
+                        |error: Error| matches!(error.kind(), ErrorKind::Asleep { .. });
+                    assert!(done.err().is_none_or(is_refusal));
+                }
+            });
+        }
+        let slept = (0..20).try_for_each(|_| {
+            thread::sleep(std::time::Duration::from_millis(2));
+            device.sleep().run().and_then(|()| device.wake())
+        });
+        is_done.store(true, Relaxed);
+        slept.unwrap();
+    });
+    assert_works(&rig.stream);
+}
+
+#[test]
+fn a_sleep_waits_for_other_devices_copies_and_refuses_later_ones() {
+    let gpu = GpuDeviceManager::new(
+        Config::default().backend(Backend::Host).host_devices(3).allocator(AllocatorMode::Pages),
+    );
+    let [sleeper, linked, far] =
+        [0, 1, 2].map(|id| gpu.device(id).unwrap().default_stream().unwrap());
+    let mut target = sleeper.alloc::<u8>(MIB).unwrap();
+    for (stream, value) in [(linked, 1), (far, 2)] {
+        let (source, gate) = (stream.upload(&vec![value; MIB]).unwrap(), Gate::on(&stream));
+        stream.copy(&mut target, &source).unwrap();
+        gate.open_soon();
+        assert_fails(sleeper.device().sleep().keep(&source).run(), "device 0");
+        sleeper.device().sleep().keep(&target).run().unwrap();
+        assert!(matches!(
+            stream.copy(&mut target, &source).unwrap_err().kind(),
+            ErrorKind::Asleep { .. }
+        ));
+        sleeper.device().wake().unwrap();
+        assert_all(&get(&gpu, &target), value);
+    }
+}
