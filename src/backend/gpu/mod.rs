@@ -3,6 +3,7 @@
 //! `cust`'s safe layer is not used: it makes blocking streams, copies on the legacy stream, and folds
 //! many statuses into one. Its `sys` layer is, through [`vendor::status`].
 
+mod backlog;
 mod blas;
 mod collective;
 mod compiler;

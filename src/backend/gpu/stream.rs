@@ -10,6 +10,7 @@ use cust::stream::StreamFlags;
 use cust::sys::{self, CUstream};
 use parking_lot::Mutex;
 
+use super::backlog::Backlog;
 use super::context::{Capturing, Object, PrimaryContext};
 use super::event::GpuEvent;
 use super::kernels::OwnKernels;
@@ -36,6 +37,7 @@ pub(super) struct GpuStream {
     pub(super) serial: u64,
     is_owned: bool,
     capturing: Mutex<Option<Capturing>>,
+    backlog: Backlog,
 }
 
 impl GpuStream {
@@ -49,6 +51,7 @@ impl GpuStream {
             serial,
             is_owned,
             capturing: Mutex::new(None),
+            backlog: Backlog::default(),
         }
     }
 
@@ -79,6 +82,7 @@ impl GpuStream {
         // SAFETY: the driver only reads the arguments, during the call.
         let launch =
             || unsafe { cuLaunchKernelEx(&config, function, parameters.as_ptr(), ptr::null()) };
+        self.make_room()?;
         self.context.call(|| Status { function: "cuLaunchKernelEx", code: launch() })
     }
 
@@ -99,6 +103,22 @@ impl GpuStream {
             )));
         }
         Ok(Self::new(kernels, raw, false))
+    }
+
+    /// Call before each kernel, copy or fill. It waits while the stream is far behind.
+    #[inline(always)]
+    pub(super) fn make_room(&self) -> Result<()> {
+        #[cold]
+        fn step(stream: &GpuStream) -> Result<()> {
+            if stream.is_capturing()? {
+                return Ok(());
+            }
+            stream.backlog.step(|done| {
+                let event = done.map_or_else(|| GpuEvent::create(&stream.context, false), Ok)?;
+                stream.record(&event).map(|()| event)
+            })
+        }
+        if self.backlog.add() { step(self) } else { Ok(()) }
     }
 
     fn is_capturing(&self) -> Result<bool> {
@@ -148,7 +168,9 @@ impl RawStream for GpuStream {
                 self.record(end.insert(GpuEvent::create(&self.context, false)?))?;
             }
             end.as_ref().map_or_else(|| self.is_idle(), GpuEvent::is_done)
-        })
+        })?;
+        self.backlog.clear();
+        Ok(())
     }
 
     unsafe fn copy(&self, copy: Copy3d) -> Result<()> {
@@ -164,6 +186,7 @@ impl RawStream for GpuStream {
             return unsafe { self.launch(&*kernel.functions[0], &grid, &arguments) };
         }
         (0..copy.batch).try_for_each(|matrix| {
+            self.make_room()?;
             // SAFETY: the caller vouches for both sides.
             self.context.call(|| unsafe { copy::by_driver(&copy, matrix, stream) })
         })
@@ -171,6 +194,7 @@ impl RawStream for GpuStream {
 
     unsafe fn fill(&self, address: Address, count: usize, pattern: Pattern) -> Result<()> {
         let (address, stream) = (address as u64, self.raw.0);
+        self.make_room()?;
         // SAFETY: the caller vouches for the range and its alignment.
         self.context.call(|| unsafe {
             match pattern {
@@ -194,6 +218,7 @@ impl RawStream for GpuStream {
 
     /// Not `cuLaunchHostFunc`: that is never called after a context's error, which would leak the closure.
     fn callback(&self, callback: Callback) -> Result<()> {
+        self.make_room()?;
         let callback = Box::into_raw(Box::new(callback));
         // SAFETY: `run_callback` takes the status as an integer, and owns the box if the call succeeds.
         unsafe {
@@ -252,9 +277,10 @@ struct GpuGraph {
 
 impl RawGraph for GpuGraph {
     unsafe fn replay(&self, stream: &dyn RawStream) -> Result<()> {
+        let stream = own::<GpuStream>(stream);
+        stream.make_room()?;
         // SAFETY: the caller vouches for what was captured.
-        self.context
-            .call(|| unsafe { cu!(cuGraphLaunch(self.raw.0, own::<GpuStream>(stream).raw.0)) })
+        self.context.call(|| unsafe { cu!(cuGraphLaunch(self.raw.0, stream.raw.0)) })
     }
 }
 

@@ -118,6 +118,7 @@ fn drops_do_not_wait_for_a_full_queue() {
             promptly(|| drop((idle, foreign, pinned)));
             promptly(|| assert_works(&rig.stream));
             promptly(|| rig.device.stats().unwrap());
+            promptly(|| drop(rig.other()));
         },
     );
 }

@@ -99,6 +99,7 @@ impl Handle for BlasHandle {
         let GemmShape { m, n, k, batch, bias, activation, .. } = call.shape;
         let has_epilogue = bias.is_some() || activation.is_some();
         let is_small = (m * n * batch).saturating_mul(k) <= SMALL_PRODUCT;
+        stream.make_room()?;
         // SAFETY: the caller vouches for the operands and the scratch memory.
         unsafe {
             if call.shape.precision == Precision::Split {
