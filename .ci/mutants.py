@@ -16,8 +16,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CARGO_TEST = ["cargo", "test", "--test", "simulation"]
-BATCHES = ["random::quick_batch_in_checking_mode", "random::quick_batch_on_the_default_backend"]
+# Each is a test target and a filter. The two tests set up what the programs seldom come to.
+BATCHES = [
+    ("simulation", "random::quick_batch_in_checking_mode"),
+    ("suite", "allocator::fragmentation::a_part_of_a_dropped_buffer"),
+    ("suite", "allocator::fragmentation::pages_go_back_only"),
+    ("simulation", "random::quick_batch_on_the_default_backend"),
+]
 
 
 @dataclass(frozen=True)
@@ -58,10 +63,12 @@ MUTANTS: dict[str, list[Edit]] = {
         Edit("src/memory/allocator/cache.rs", "after(last_use)", "after(last_use.and(None))"),
     ],
     "a page goes back before its history has passed": [
-        Edit("src/memory/allocator/state.rs", "last.point.is_over())?", "last.point.is_over())? | true"),
+        Edit("src/memory/allocator/state.rs", "last.reaches(&run)", "last.reaches(&(0..0))"),
     ],
     "a pool's replays are not ordered": [
-        Edit("src/memory/temporaries/pool.rs", "capture.adopt(&Access::exclusive(pool), &[])?;", ""),
+        Edit(
+            "src/memory/temporaries/pool.rs", "capture.adopt(&Access::exclusive(pool), &[])?;", ""
+        ),
     ],
     "what outlives a capture stays shared": [
         Edit("src/memory/temporaries/pool.rs", "allocator.back(run.clone())", "Ok(())"),
@@ -100,12 +107,14 @@ MUTANTS: dict[str, list[Edit]] = {
 def run_batch(copy: Path) -> tuple[str, str]:
     """Gives "passed", "caught" or "broken", and the line of output that says why."""
     env = {**os.environ, "CARGO_TARGET_DIR": str(copy / "target"), "CARGO_PROFILE_DEV_DEBUG": "0"}
-    for batch in BATCHES:
-        command = [*CARGO_TEST, "--", "--exact", batch, "--nocapture"]
+    for target, batch in BATCHES:
+        command = ["cargo", "test", "--test", target, "--", batch, "--nocapture"]
         done = subprocess.run(
             command, cwd=copy, env=env, capture_output=True, text=True, check=False
         )
-        if failure := re.search(r"^seed \d+ fails: .*", done.stderr, re.MULTILINE):
+        if failure := re.search(
+            r"^(seed \d+ fails: |expected only |.*use after free: ).*", done.stderr, re.MULTILINE
+        ):
             return "caught", failure[0]
         if done.returncode != 0 or "1 passed" not in done.stdout:
             return "broken", (done.stdout + done.stderr)[-2000:]

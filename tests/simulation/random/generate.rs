@@ -24,6 +24,10 @@ pub fn program(seed: u64, target: Target) -> Program {
     if setup.copy_threads > 0 && random.u8(..64) == 0 {
         lens[0] = random.usize(140_000..200_000);
     }
+    // Under a limit, buffers of a page or two make pages move.
+    if setup.memory_limit.is_some() && random.bool() {
+        lens[..2].fill_with(|| random.usize(1000..2500));
+    }
     let mut generator = Generator { random, setup, lens };
     let mut ops: Vec<Op> = (0..2).map(|_| generator.create_stream()).collect();
     ops.extend((0..3).map(|_| generator.alloc()));
@@ -31,6 +35,9 @@ pub fn program(seed: u64, target: Target) -> Program {
         let op = generator.outermost();
         let is_empty_after = matches!(op, Op::Release);
         ops.push(op);
+        if generator.random.u8(..100) == 0 {
+            ops.extend(generator.sharing_graphs());
+        }
         if is_empty_after {
             ops.extend([generator.create_stream(), generator.alloc(), generator.alloc()]);
         }
@@ -55,7 +62,8 @@ fn setup(random: &mut Rng, target: Target) -> Setup {
             1 => AllocatorMode::Separate,
             _ => AllocatorMode::Pages,
         },
-        is_small: copy_threads == 0 && random.bool(),
+        // Checking mode takes long to poison a large page.
+        is_small: copy_threads == 0 && random.u8(..8) > 0,
     }
 }
 
@@ -164,6 +172,18 @@ impl Generator {
             46..49 => Op::Fork { on },
             _ => Op::Join { on, other: which },
         }
+    }
+
+    /// Two graphs that share a workspace, and their replays.
+    fn sharing_graphs(&mut self) -> Vec<Op> {
+        let capture = |_| {
+            let [c, a, b] = [0; 3].map(|_| self.view());
+            let body = vec![Op::Gemm { on: 0, c, a, b, product: self.product() }];
+            Op::Capture { on: 0, pool: Some(0), body }
+        };
+        let mut ops: Vec<_> = (0..2).map(capture).collect();
+        ops.extend((0..4).map(|graph| Op::Replay { on: self.pick(), graph }));
+        ops
     }
 
     fn create_stream(&mut self) -> Op {

@@ -82,7 +82,8 @@ impl Rig {
         }
         let mix = Kernel::from_closure(&device, "mix", |call| {
             let (y, x, salt) = (call.write::<f32>(0)?, call.read::<f32>(1)?, call.value(2)?);
-            y.iter_mut().zip(x).for_each(|(y, x)| *y = mix(*y, *x, salt));
+            let len = call.value::<u32>(3)? as usize;
+            y.iter_mut().zip(&x[..len]).for_each(|(y, x)| *y = mix(*y, *x, salt));
             Ok(())
         })?;
         let stall = Kernel::from_closure(&device, "stall", |_| {
@@ -98,10 +99,10 @@ impl Rig {
     /// The operands are a read slice, scratch memory and a written slice, each of `bytes`.
     pub unsafe fn relay(&self, raw: &Raw<'_>, bytes: usize) -> Result<()> {
         if self.setup.target != Target::Gpu {
-            return raw.on_host(|call| {
+            return raw.on_host(move |call| {
                 let scratch = call.write::<u8>(1)?;
-                scratch.copy_from_slice(call.read(0)?);
-                call.write::<u8>(2)?.copy_from_slice(scratch);
+                scratch.copy_from_slice(&call.read(0)?[..bytes]);
+                call.write::<u8>(2)?[..bytes].copy_from_slice(scratch);
                 Ok(())
             });
         }

@@ -81,6 +81,21 @@ fn a_stalled_stream_keeps_only_the_bytes_that_it_uses() {
 }
 
 #[test]
+fn a_part_of_a_dropped_buffer_is_ordered_behind_the_work_on_it() {
+    let rig = paged(Config::default());
+    let (mut sink, source, other) =
+        (rig.filled(8 * MIB, 0u8), rig.filled(8 * MIB, 1u8), rig.other());
+    let gate = Gate::on(&rig.stream);
+    rig.stream.copy(&mut sink, &source).unwrap();
+    drop(source);
+    let mut part = rig.stream.alloc::<u8>(3 * MIB).unwrap();
+    other.fill(&mut part, 2).unwrap();
+    gate.open();
+    assert_all(&rig.get(&sink), 1);
+    assert_eq!(reserved(&rig), 16 * MIB);
+}
+
+#[test]
 fn a_producer_of_changing_sizes_cannot_run_far_ahead() {
     let rig = paged(Config::default());
     let (reader, mut sink) = (rig.other(), rig.filled(64, 0u8));
@@ -97,14 +112,16 @@ fn a_producer_of_changing_sizes_cannot_run_far_ahead() {
 
 #[test]
 fn pages_go_back_only_after_the_work_on_them() {
-    let rig = paged(Config::default().memory_limit(64 << 20));
-    let (mut sink, source) = (rig.filled(PAGE, 0u8), rig.filled(40 * MIB, 3u8));
-    let (_wedge, gate) = (rig.filled(PAGE, 0u8), Gate::on(&rig.stream));
-    rig.stream.copy(&mut sink, &source.slice(38 * MIB..).unwrap()).unwrap();
-    drop(source);
-    gate.open_soon();
-    let _moved = rig.stream.alloc::<u8>(50 * MIB).unwrap();
-    assert_all(&rig.get(&sink), 3);
+    for config in [Config::default().checker(Checker::new(1)), Config::default()] {
+        let rig = paged(config.memory_limit(64 << 20));
+        let (mut sink, source) = (rig.filled(PAGE, 0u8), rig.filled(40 * MIB, 3u8));
+        let (_wedge, gate) = (rig.filled(PAGE, 0u8), Gate::on(&rig.stream));
+        rig.stream.copy(&mut sink, &source.slice(38 * MIB..).unwrap()).unwrap();
+        drop(source);
+        gate.open_soon();
+        let _moved = rig.stream.alloc::<u8>(50 * MIB).unwrap();
+        assert_all(&rig.get(&sink), 3);
+    }
 }
 
 #[test]
