@@ -55,7 +55,8 @@ def main() -> int:
         module = parts[:-1] if parts[-1] in ("mod", "lib") else parts
         uses[module] = list(imports(module, path.read_text(encoding="utf-8")))
     page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
-    table = re.findall(r"^\| (`.*?) \|", page.split("## Layers")[1].split("\n## ")[0], re.M)
+    section = page.split("## Layers")[1].split("\n## ")[0]
+    table = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
     rows = {name: row for row, cell in enumerate(table) for name in re.findall(r"`(\w+)", cell)}
 
     problems: set[str] = set()

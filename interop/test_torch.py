@@ -218,7 +218,7 @@ def torch_waits_for_an_export(case: Case) -> None:
 
 
 def an_export_is_not_reused_while_torch_reads_it(case: Case) -> None:
-    # A cache reuses a block that another stream still reads only once it has four such.
+    # A block that another stream still reads is reused only among four such, once no other is free.
     offers = [case.offer(case.buffer(7)) for _ in range(4)]
     tensors = [torch.from_dlpack(offer) for offer in offers]
     copies = [case.tensor(1) for _ in offers]
@@ -227,15 +227,16 @@ def an_export_is_not_reused_while_torch_reads_it(case: Case) -> None:
     for copy in copies:
         copy.copy_(tensors.pop(0))
     assert [offer.deleter.count for offer in offers] == [1] * 4
-    successor = case.stream.alloc(SIZE)
+    held = [case.stream.alloc(SIZE)]
+    while abs(case.stream.address(held[-1]) - address) >= SIZE:
+        assert len(held) < 256, "the memory was not reused, so nothing is shown"
+        held.append(case.stream.alloc(SIZE))
+    successor = held[-1]
     case.stream.fill(successor, 9)
     expect_torch_busy()
     for copy in copies:
         expect(copy, 7)
     expect(successor, 9)
-    assert case.stream.address(successor) == address, (
-        "the memory was not reused, so nothing is shown"
-    )
 
 
 def a_borrowed_stream_is_torchs_own(case: Case) -> None:
