@@ -5,13 +5,15 @@ use std::sync::Arc;
 use bytesize::ByteSize;
 use parking_lot::Mutex;
 
-use super::sleep::Saved;
-use crate::backend::{Library, Properties};
+use crate::backend::{Address, Library, Properties};
 use crate::context::{Context, Role};
 use crate::error::Result;
 use crate::handles::Handles;
 use crate::memory::{Cache, Memory};
 use crate::process::deferred;
+
+/// Contents that lie on the host, and the address that they belong at.
+pub(super) type Saved = (Address, Box<[u8]>);
 
 pub(crate) struct DeviceCore {
     pub(crate) context: Arc<Context>,

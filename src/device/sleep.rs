@@ -6,6 +6,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 use bytesize::ByteSize;
 
+use super::core::Saved;
 use super::{Device, DeviceCore};
 use crate::backend::Address;
 use crate::error::{Error, Result};
@@ -14,9 +15,6 @@ use crate::order::Ranges;
 use crate::process::entry::api;
 use crate::process::{self, deferred};
 use crate::transfer;
-
-/// Contents that lie on the host, and the address that they belong at.
-pub(super) type Saved = (Address, Box<[u8]>);
 
 /// A sleep that is being put together, from [`Device::sleep`].
 #[must_use = "nothing happens until `run`"]

@@ -4,6 +4,7 @@
 mod allocator;
 mod buffer;
 mod free_ranges;
+mod growable;
 mod pinned;
 mod temporaries;
 
@@ -12,9 +13,8 @@ use std::sync::Arc;
 use self::allocator::Allocator;
 pub(crate) use self::allocator::{Cache, Usage};
 pub(crate) use self::buffer::{Block, Layout, OwnedBlock, Region};
-pub use self::buffer::{
-    DeviceBuffer, DeviceSlice, DeviceView, DeviceViewMut, GrowableBuffer, Matrix, MatrixMut,
-};
+pub use self::buffer::{DeviceBuffer, DeviceSlice, DeviceView, DeviceViewMut, Matrix, MatrixMut};
+pub use self::growable::GrowableBuffer;
 use self::pinned::PinnedPool;
 pub use self::pinned::{PinnedBuffer, PinnedReadGuard, PinnedWriteGuard};
 pub(crate) use self::temporaries::{Lifetime, Pool, Temporaries};

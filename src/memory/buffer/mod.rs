@@ -1,15 +1,14 @@
 //! Blocks of memory, the buffers that own them, and the slices and matrices that view them.
 
 mod block;
-mod growable;
 mod matrix;
 mod origin;
 mod owned;
 mod slice;
 
 pub(crate) use self::block::{Block, Origin, OwnedBlock, Region};
-pub use self::growable::GrowableBuffer;
 pub(crate) use self::matrix::Layout;
 pub use self::matrix::{Matrix, MatrixMut};
+pub(super) use self::origin::Part;
 pub use self::owned::DeviceBuffer;
 pub use self::slice::{DeviceSlice, DeviceView, DeviceViewMut};

@@ -51,7 +51,7 @@ impl<T: Pod> DeviceBuffer<T> {
     }
 
     /// The block has room for `len` elements.
-    pub(super) fn set_len(&mut self, len: usize) {
+    pub(in crate::memory) fn set_len(&mut self, len: usize) {
         self.span.len = len;
     }
 

@@ -8,8 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Release};
 
 use bytemuck::Pod;
 
-use super::origin::Part;
-use super::{Block, DeviceBuffer, DeviceSlice, OwnedBlock};
+use super::buffer::{Block, DeviceBuffer, DeviceSlice, OwnedBlock, Part};
 use crate::context::Role;
 use crate::error::{Error, Result};
 use crate::memory::{Cache, Memory, byte_len};
