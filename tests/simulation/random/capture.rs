@@ -16,6 +16,8 @@ pub struct Recorded {
     graph: Graph,
     device: u32,
     effects: Vec<Effect>,
+    /// It holds these also if no effect names them.
+    _temporaries: Vec<Part>,
 }
 
 /// A capture that is under way.
@@ -129,7 +131,12 @@ impl World<'_> {
         if may_fail && is_refusal(&captured) {
             return Ok(());
         }
-        self.graphs.push(Recorded { graph: captured?.0, device: stream.device().id(), effects });
+        self.graphs.push(Recorded {
+            graph: captured?.0,
+            device: stream.device().id(),
+            effects,
+            _temporaries: temporaries,
+        });
         assert!(!must_fail, "the host has changed what a capture had read");
         Ok(())
     }
