@@ -58,6 +58,16 @@ impl Point {
         self.timeline.context.health.is_lost()
     }
 
+    /// [Drains](Self::drain) the point if its device is lost, and tells whether it is. Such a point never
+    /// passes, and a stream that waited for it would be lost too.
+    pub(crate) fn drain_if_lost(&self) -> bool {
+        let is_lost = self.is_lost();
+        if is_lost {
+            self.drain();
+        }
+        is_lost
+    }
+
     /// Whether the host may ask about the point, and has to.
     fn is_open(&self) -> Result<bool> {
         self.timeline.refuse_host_wait()?;
@@ -83,8 +93,7 @@ impl Point {
     /// Whether the work before the point touches no memory any more, even if its device is lost. Unlike
     /// [`is_done`](Self::is_done), the first call already finds a stream that has finished.
     pub(crate) fn is_over(&self) -> Result<bool> {
-        if self.is_lost() {
-            self.drain();
+        if self.drain_if_lost() {
             return Ok(true);
         }
         // A closed stream cannot be asked, and has its last event.

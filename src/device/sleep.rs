@@ -125,12 +125,7 @@ impl DeviceCore {
         let mut ranges = Ranges::default();
         kept.chain(allocator.orphans()).for_each(|range| ranges.insert(range));
         let save = |range: Range<Address>| {
-            let mut bytes = bytemuck::try_zeroed_slice_box(range.len()).map_err(|()| {
-                Error::exhausted(format!(
-                    "the heap has no room for {}",
-                    ByteSize(range.len() as u64)
-                ))
-            })?;
+            let mut bytes = process::zeroed_bytes(range.len())?;
             let block = Block::borrowed(&self.memory, range);
             transfer::download_blocking(&mut bytes, block.region(block.bytes))?;
             Ok((block.address, bytes))

@@ -124,8 +124,7 @@ impl History {
     pub(crate) fn pending_elsewhere(&self, timeline: &Timeline) -> Points {
         let mut elsewhere = self.pending(true);
         elsewhere.retain(|point| !point.is_on(timeline));
-        // A lost device's uses never pass, and waiting for them would pass its loss on.
-        elsewhere.retain(|point| point.is_lost().then(|| point.drain()).is_none());
+        elsewhere.retain(|point| !point.drain_if_lost());
         let is_kept = |point: &Point| {
             point.is_on(timeline) || elsewhere.iter().any(|other| other.is_on(&point.timeline))
         };

@@ -5,6 +5,18 @@ use bytesize::ByteSize;
 
 use crate::error::{Error, Result};
 
+/// Zeroed bytes, or an error if the heap has no room for them.
+pub(crate) fn zeroed_bytes(bytes: usize) -> Result<Box<[u8]>> {
+    zeroed(bytes, bytes)
+}
+
+/// The error names the `asked` bytes, without padding.
+fn zeroed(padded: usize, asked: usize) -> Result<Box<[u8]>> {
+    bytemuck::try_zeroed_slice_box(padded).map_err(|()| {
+        Error::exhausted(format!("the heap has no room for {}", ByteSize(asked as u64)))
+    })
+}
+
 /// Zeroed, aligned bytes. The system maps their pages when they are first touched.
 pub(crate) struct HeapBytes {
     base: usize,
@@ -16,9 +28,7 @@ impl HeapBytes {
     pub(crate) fn new(bytes: usize, align: usize) -> Result<Self> {
         // Asking the allocator for the alignment would make it write every page.
         let padded = bytes.saturating_add(align);
-        let storage = bytemuck::try_zeroed_slice_box::<u8>(padded).map_err(|()| {
-            Error::exhausted(format!("the heap has no room for {}", ByteSize(bytes as u64)))
-        })?;
+        let storage = zeroed(padded, bytes)?;
         Ok(Self { base: Box::into_raw(storage).cast::<u8>() as usize, padded, align })
     }
 

@@ -9,7 +9,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
 use std::{mem, thread};
 
-pub(crate) use heap::HeapBytes;
+pub(crate) use heap::{HeapBytes, zeroed_bytes};
 
 use crate::error::{Error, Result};
 

@@ -125,16 +125,16 @@ impl Allocator {
 
     #[cold]
     fn search(&self, heap: usize, timeline: &Arc<Timeline>, tag: &Arc<Tag>) -> Result<Taken> {
-        let take = |heap| {
+        let take = || {
             let mut state = self.state.lock();
             state.sweep(timeline.id).map(|()| state.take(heap, timeline.id, tag))
         };
-        if let Some(taken) = take(heap)? {
+        if let Some(taken) = take()? {
             return Ok(taken);
         }
         self.empty_caches();
         loop {
-            if let Some(taken) = take(heap)? {
+            if let Some(taken) = take()? {
                 return Ok(taken);
             } else if !self.catch_up(heap, timeline, tag.bytes())? {
                 break;
@@ -170,10 +170,8 @@ impl Allocator {
         let oldest = self.state.lock().pending.take_oldest(MOST_AHEAD, is_alike);
         let Some((uses, freed)) = oldest else { return Ok(false) };
         let wait = |point: &Point| {
-            // Waiting for a lost device's work would pass its loss on.
             let operation = Operation::named(&"reuse");
-            let is_lost = point.is_lost().then(|| point.drain()).is_some();
-            let operation = if is_lost { operation } else { operation.after(point) };
+            let operation = if point.drain_if_lost() { operation } else { operation.after(point) };
             Target::internal(timeline).wait_for_conflicts(operation, &[])
         };
         let waits: Result<Points> = uses.iter().map(wait).collect();

@@ -26,10 +26,12 @@ impl Allocator {
         if bytes as u64 > self.sizes.limit {
             return Err(self.out_of_memory(bytes as u64));
         }
-        self.with_recovery(attempt).map_err(|error| match error.is_exhausted() {
-            true => self.out_of_memory(bytes as u64).caused_by(error),
-            false => error,
-        })
+        self.with_recovery(attempt).map_err(|error| self.explain(error, bytes as u64))
+    }
+
+    /// Turns a lack of resources into the out-of-memory error for `requested` bytes.
+    pub(super) fn explain(&self, error: Error, requested: u64) -> Error {
+        if error.is_exhausted() { self.out_of_memory(requested).caused_by(error) } else { error }
     }
 
     #[cold]

@@ -23,7 +23,7 @@ impl Allocator {
     /// Waits for those copies. Call once the device is marked as asleep.
     pub(crate) fn wait_for_visits(&self) -> Result<()> {
         let ends = self.visits.write().get_mut().clone();
-        let wait = |end: &Point| if end.is_lost() { end.is_over().map(drop) } else { end.wait() };
+        let wait = |end: &Point| if end.drain_if_lost() { Ok(()) } else { end.wait() };
         ends.iter().try_for_each(wait)
     }
 
@@ -64,9 +64,6 @@ impl Allocator {
     pub(crate) fn restore_all(&self) -> Result<()> {
         let restored = self.state.lock().backing.restore_all();
         self.trace();
-        restored.map_err(|error| match error.is_exhausted() {
-            true => self.out_of_memory(self.usage().in_use).caused_by(error),
-            false => error,
-        })
+        restored.map_err(|error| self.explain(error, self.usage().in_use))
     }
 }
