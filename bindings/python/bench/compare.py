@@ -1,12 +1,15 @@
-"""Runs `workloads.py` with and without this package, and compares their speed or their memory."""
+"""Runs `workloads.py` with and without this package, and compares their speed and their memory."""
 
 import argparse
 import json
 import math
 import os
+import random
 import statistics
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 MODELS = ["train", "generate", "resnet"]
@@ -19,102 +22,96 @@ CONTENDERS = {
     "our-memory": (["-m", "gpu_device_manager", "--no-products"], ""),
     "our-products": (["-m", "gpu_device_manager", "--no-memory"], "expandable_segments:False"),
 }
-
-# The seconds that one step took in each of two processes.
-Round = tuple[float, float]
+# The first steps load kernels, and in the next the allocators settle.
+WARM_UP_STEPS = 4
 
 
 class Worker:
     """A process that runs one step of a workload at a time."""
 
-    def __init__(self, contender: str) -> None:
+    def __init__(self, contender: str, workload: str) -> None:
         options, allocator = CONTENDERS[contender]
         self._process = subprocess.Popen(
-            [sys.executable, *options, Path(__file__).with_name("workloads.py")],
+            [sys.executable, *options, Path(__file__).with_name("workloads.py"), *workload.split()],
             env=os.environ | {"PYTORCH_ALLOC_CONF": allocator},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             encoding="utf-8",
         )
+        self.reports: list[dict[str, float]] = []
 
-    def step(self, workload: str) -> dict[str, float]:
+    def step(self) -> None:
         assert self._process.stdin and self._process.stdout
-        print(workload, file=self._process.stdin, flush=True)
+        print(file=self._process.stdin, flush=True)
         line = self._process.stdout.readline()
         if not line:
-            sys.exit(f"the workload {workload!r} has failed")
-        report: dict[str, float] = json.loads(line)
-        return report
+            sys.exit("a workload has failed")
+        self.reports.append(json.loads(line))
+
+    def warm_up(self) -> None:
+        for _ in range(WARM_UP_STEPS):
+            self.step()
+        self.reports.clear()
+
+    def milliseconds(self) -> float:
+        return 1e3 * statistics.median(report["seconds"] for report in self.reports)
 
     def close(self) -> None:
         self._process.communicate()
 
 
-def take_turns(first: Worker, second: Worker, workload: str, seconds: float) -> list[Round]:
-    """Rounds in alternating order: at least two, and for about `seconds`."""
-    rounds: list[Round] = []
-    while len(rounds) < 2 or sum(map(sum, rounds)) < seconds:
-        order = (second, first) if len(rounds) % 2 else (first, second)
-        times = {worker: worker.step(workload)["seconds"] for worker in order}
-        rounds.append((times[first], times[second]))
-    return rounds
+def take_turns(workers: list[Worker], seconds: float) -> None:
+    """One runs at a time, in an order that changes, so that all meet the same noise."""
+    end, rng = time.monotonic() + seconds, random.Random(0)
+    while time.monotonic() < end or len(workers[0].reports) < 3:
+        for worker in rng.sample(workers, len(workers)):
+            worker.step()
 
 
-def compare_speed(workload: str, contender: str, pairs: int, seconds: float) -> None:
-    """A process keeps its own pace for its whole life, so several fresh pairs are timed."""
-    every: list[Round] = []
-    ratios: list[float] = []
-    for _ in range(pairs):
-        default, other = Worker("default"), Worker(contender)
-        # The first steps load kernels, and would use up the time in which the allocators settle.
-        take_turns(default, other, workload, 0)
-        take_turns(default, other, workload, seconds / 4)
-        rounds = take_turns(default, other, workload, seconds)
-        default.close()
-        other.close()
-        ratios.append(statistics.median(first / second for first, second in rounds))
-        every += rounds
-    default_ms, other_ms = (1e3 * statistics.median(each) for each in zip(*every, strict=True))
-    print(
-        f"{workload:20} default {default_ms:8.2f} ms, {contender} {other_ms:8.2f}: "
-        f"{statistics.median(ratios):.3f}x "
-        f"(pairs from {min(ratios):.3f} to {max(ratios):.3f}, {len(every)} rounds)",
-        flush=True,
-    )
-
-
-def compare_memory(workload: str, contender: str, steps: int = 8) -> None:
-    """Enough steps for our allocator to stop moving pages, until when its peak still grows."""
-    workers = {name: Worker(name) for name in dict.fromkeys(["default", "expandable", contender])}
-    for name, worker in workers.items():
-        last = [worker.step(workload) for _ in range(steps)][-1]
-        worker.close()
-        reserved, allocated = (int(last[figure]) >> 20 for figure in ("reserved", "allocated"))
-        print(f"{workload:20} {name:12} peak MiB: {reserved:6} reserved, {allocated:6} live")
+def compare(workload: str, contenders: list[str], processes: int, seconds: float) -> None:
+    """A process keeps its own pace for its whole life, so each contender has several."""
+    names = ["default", *contenders]
+    rounds = [[Worker(name, workload) for name in names] for _ in range(processes)]
+    workers = [worker for each in rounds for worker in each]
+    with ThreadPoolExecutor(len(workers)) as pool:
+        list(pool.map(Worker.warm_up, workers))
+        take_turns(workers, seconds)
+        list(pool.map(Worker.close, workers))
+    print(f"{workload}, {len(workers[0].reports)} steps in each process")
+    default = statistics.mean(each[0].milliseconds() for each in rounds)
+    for name, team in zip(names, zip(*rounds, strict=True), strict=True):
+        paces = [worker.milliseconds() for worker in team]
+        mean = statistics.mean(paces)
+        reserved, live = (
+            int(max(worker.reports[-1][figure] for worker in team)) >> 20
+            for figure in ("reserved", "allocated")
+        )
+        print(
+            f"  {name:12} {default / mean:.3f}x, {mean:.2f} ms "
+            f"(processes from {min(paces):.2f} to {max(paces):.2f}); "
+            f"peak MiB: {reserved} reserved, {live} live",
+            flush=True,
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["speed", "memory"])
     parser.add_argument(
-        "workloads", nargs="*", help=f"'train-lean fp32 full', or by default all of {EVERY}"
+        "workloads", nargs="*", help=f"such as 'vit bf16 full', or by default all of {EVERY}"
     )
     parser.add_argument(
         "--contender",
+        action="append",
         choices=CONTENDERS,
-        default="ours",
-        help="what runs beside PyTorch's default; 'default' itself shows the machine's noise",
+        help="what runs beside PyTorch's default, by default ours; 'default' shows the noise",
     )
-    parser.add_argument("--pairs", type=int, default=3, help="pairs of processes for each speed")
-    parser.add_argument("--seconds", type=float, default=4, help="the time for each pair")
+    parser.add_argument("--processes", type=int, default=2, help="how many for each contender")
+    parser.add_argument("--seconds", type=float, default=20, help="the time for each workload")
     options = parser.parse_intermixed_args()
-    if options.pairs < 1 or not 0 < options.seconds < math.inf:
-        parser.error("--pairs and --seconds must be finite and above 0")
+    if options.processes < 1 or not 0 < options.seconds < math.inf:
+        parser.error("--processes and --seconds must be finite and above 0")
     for workload in options.workloads or EVERY:
-        if options.measure == "memory":
-            compare_memory(workload, options.contender)
-        else:
-            compare_speed(workload, options.contender, options.pairs, options.seconds)
+        compare(workload, options.contender or ["ours"], options.processes, options.seconds)
 
 
 if __name__ == "__main__":

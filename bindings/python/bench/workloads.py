@@ -1,9 +1,9 @@
 """Ordinary PyTorch programs, which know nothing of this package. `compare.py` runs them.
 
-Each line of input names a workload, as `model type size`. The script runs one more step of it, and
-answers with a line of JSON.
+For each line of input, the script runs one more step of its workload and answers with a line of JSON.
 """
 
+import argparse
 import json
 import sys
 import time
@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import torch
 import torchvision
+import transformers
 from transformers import GPT2Config, GPT2LMHeadModel
 
 Step = Callable[[], object]
@@ -24,17 +25,23 @@ def gpt2(dtype: torch.dtype, is_small: bool, **options: object) -> GPT2LMHeadMod
     return GPT2LMHeadModel(tiny if is_small else GPT2Config(**options)).to(dtype)
 
 
-def train(dtype: torch.dtype, is_small: bool, **options: object) -> Step:
-    model = gpt2(dtype, is_small, **options).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    tokens = torch.randint(model.config.vocab_size, (2, 64) if is_small else (8, 1024))
+def training(model: torch.nn.Module, batches: list[tuple[torch.Tensor, torch.Tensor]]) -> Step:
+    """One update by AdamW for each batch of inputs and labels."""
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-4)
 
     def step() -> None:
-        model(tokens, labels=tokens).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        for inputs, labels in batches:
+            model(inputs, labels=labels).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
 
     return step
+
+
+def train(dtype: torch.dtype, is_small: bool, **options: object) -> Step:
+    model = gpt2(dtype, is_small, **options)
+    tokens = torch.randint(model.config.vocab_size, (2, 64) if is_small else (8, 1024))
+    return training(model, [(tokens, tokens)])
 
 
 def train_lean(dtype: torch.dtype, is_small: bool) -> Step:
@@ -70,25 +77,69 @@ def resnet(dtype: torch.dtype, is_small: bool) -> Step:
     return step
 
 
+def llama(dtype: torch.dtype, is_small: bool) -> Step:
+    """The shapes of SmolLM2-135M."""
+    config = transformers.LlamaConfig(
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        vocab_size=49152,
+        tie_word_embeddings=True,
+    )
+    shapes = [(1, 37)] if is_small else [(5, 700), (9, 413)]
+    batches = [torch.randint(config.vocab_size, shape) for shape in shapes]
+    model = transformers.LlamaForCausalLM(config).to(dtype)
+    return training(model, [(tokens, tokens) for tokens in batches])
+
+
+def bert(dtype: torch.dtype, is_small: bool) -> Step:
+    model = transformers.BertForSequenceClassification(transformers.BertConfig()).to(dtype)
+    batch = 2 if is_small else 32
+    texts = [torch.randint(model.config.vocab_size, (batch, length)) for length in (67, 203, 128)]
+    return training(model, [(tokens, torch.randint(2, (batch,))) for tokens in texts])
+
+
+def vit(dtype: torch.dtype, is_small: bool) -> Step:
+    model = transformers.ViTForImageClassification(transformers.ViTConfig()).to(dtype)
+    batch = 1 if is_small else 48
+    images = torch.randn(batch, 3, 224, 224, dtype=dtype)
+    return training(model, [(images, torch.randint(2, (batch,)))])
+
+
+def t5(dtype: torch.dtype, is_small: bool) -> Step:
+    config = transformers.T5Config(decoder_start_token_id=0)
+    model = transformers.T5ForConditionalGeneration(config).to(dtype).eval()
+    texts = torch.randint(2, config.vocab_size, (1, 40) if is_small else (48, 384))
+    return lambda: model.generate(texts, min_new_tokens=16, max_new_tokens=16, num_beams=4)
+
+
 MODELS: dict[str, Callable[[torch.dtype, bool], Step]] = {
     "train": train,
     "train-lean": train_lean,
     "generate": generate,
     "resnet": resnet,
+    "llama": llama,
+    "bert": bert,
+    "vit": vit,
+    "t5": t5,
 }
 
 
 def main() -> None:
-    steps: dict[str, Step] = {}
-    for name in sys.stdin:
-        if name not in steps:
-            model, dtype, size = name.split()
-            torch.manual_seed(0)
-            with torch.device("cuda"):
-                steps[name] = MODELS[model](TYPES[dtype], size == "small")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("type", choices=TYPES)
+    parser.add_argument("size", choices=["full", "small"])
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        step = MODELS[options.model](TYPES[options.type], options.size == "small")
+    for _ in sys.stdin:
         torch.cuda.synchronize()
         start = time.perf_counter()
-        steps[name]()
+        step()
         torch.cuda.synchronize()
         report = {
             "seconds": time.perf_counter() - start,
