@@ -14,18 +14,20 @@ mod visit;
 
 use std::ffi::c_void;
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::panic::Location;
 use std::sync::OnceLock;
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
 use self::capture_mode::CaptureMode;
 pub use self::pools::PoolId;
 pub use self::product::{BlasMatrix, BlasProduct};
-use self::visit::Visit;
-use crate::backend::{self, Foreign};
+use self::visit::{Allocation, Visit};
+use crate::backend::{self, Address, Foreign};
 use crate::device::{Device, Stats};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::manager::GpuDeviceManager;
 use crate::process::entry::{Disposed, api};
 
@@ -48,6 +50,9 @@ pub struct Guest<'a> {
     /// By device id.
     visits: Disposed<Box<[OnceLock<Visit>]>>,
     opening: Mutex<()>,
+    /// Each with its device. They lie apart from the visits, so that a free never waits for another
+    /// device. Nothing tells when the work on those that are not freed will end, so they are never dropped.
+    allocations: ManuallyDrop<Mutex<FxHashMap<Address, (u32, Allocation)>>>,
 }
 
 impl<'a> Guest<'a> {
@@ -56,7 +61,8 @@ impl<'a> Guest<'a> {
     pub fn new(manager: &'a GpuDeviceManager) -> Result<Self> {
         let foreign = backend::foreign(manager.backend()?)?;
         let visits = (0..manager.device_count()?).map(|_| OnceLock::new()).collect();
-        Ok(Self { manager, foreign, visits: Disposed::new(visits), opening: Mutex::new(()) })
+        let (opening, allocations) = Default::default();
+        Ok(Self { manager, foreign, visits: Disposed::new(visits), opening, allocations })
     }
 
     #[track_caller]
@@ -112,11 +118,12 @@ impl<'a> Guest<'a> {
     #[track_caller]
     pub unsafe fn alloc(&self, stream: ForeignStream, bytes: usize) -> Result<*mut c_void> {
         let place = Location::caller();
-        // SAFETY: the caller vouches for the stream.
-        let address = self.visit_unrelaxed("alloc", stream.device, |visit, mode| unsafe {
-            visit.alloc(stream, bytes, place, mode)
-        });
-        address.map(|address| address as *mut c_void)
+        self.visit_unrelaxed("alloc", stream.device, |visit, mode| {
+            // SAFETY: the caller vouches for the stream.
+            let (address, allocation) = unsafe { visit.alloc(stream, bytes, place, mode) }?;
+            self.allocations.lock().insert(address, (stream.device, allocation));
+            Ok(address as *mut c_void)
+        })
     }
 
     /// Makes the memory's reuse wait for all that `stream` has been given by the time of the free.
@@ -126,21 +133,35 @@ impl<'a> Guest<'a> {
     /// The stream is alive until the memory is freed.
     #[track_caller]
     pub unsafe fn record_stream(&self, pointer: *mut c_void, stream: ForeignStream) -> Result<()> {
-        // SAFETY: the caller vouches for the stream.
-        self.visit_unrelaxed("record_stream", stream.device, |visit, mode| unsafe {
-            visit.record(pointer.addr(), stream, mode)
+        self.visit_unrelaxed("record_stream", stream.device, |visit, mode| {
+            // SAFETY: the caller vouches for the stream.
+            let found = unsafe { visit.find(stream, mode) }?;
+            if let Some((device, allocation)) = self.allocations.lock().get_mut(&pointer.addr())
+                && *device == stream.device
+            {
+                allocation.record(stream.raw.addr(), found);
+            }
+            Ok(())
         })
     }
 
     /// The device that `pointer` is from, if [`alloc`](Self::alloc) has given it and it is not freed.
     pub fn device_of(&self, pointer: *mut c_void) -> Option<u32> {
-        self.visits().find(|(_, visit)| visit.owns(pointer.addr())).map(|(device, _)| device)
+        self.allocations.lock().get(&pointer.addr()).map(|&(device, _)| device)
     }
 
     /// This waits for no stream. After an error the memory is never reused.
     #[track_caller]
-    pub fn free(&self, device: u32, pointer: *mut c_void) -> Result<()> {
-        self.visit_unrelaxed("free", device, |visit, mode| visit.free(pointer.addr(), mode))
+    pub fn free(&self, pointer: *mut c_void) -> Result<()> {
+        api("free", || {
+            let address = pointer.addr();
+            let (device, allocation) =
+                self.allocations.lock().remove(&address).ok_or_else(|| {
+                    Error::invalid(format!("{address:#x} is not the start of an allocation"))
+                })?;
+            let visit = self.visits[device as usize].get().expect("its device has been opened");
+            visit.free((address, allocation), &CaptureMode::new(self.foreign))
+        })
     }
 
     /// Makes the device's next capture share the memory of `pool`, whose graphs never run at the same time.

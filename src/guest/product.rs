@@ -158,11 +158,11 @@ impl Visit {
             let queued = lease.parts().0.gemm(
                 &*raw,
                 &[*call],
-                RawAccess::write(scratch.unwrap_or(0), bytes),
+                RawAccess::write(scratch.as_ref().map_or(0, |scratch| scratch.0), bytes),
             );
             drop(inside);
             // The product is queued either way, and must not be computed a second time.
-            if let Some(Err(error)) = scratch.map(|address| self.free(address, mode)) {
+            if let Some(Err(error)) = scratch.map(|scratch| self.free(scratch, mode)) {
                 log::error!("a product's scratch memory is lost: {error}");
             }
             queued.map(|()| true)

@@ -5,7 +5,6 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
 use super::ForeignStream;
 use super::capture_mode::CaptureMode;
@@ -27,10 +26,10 @@ pub(super) struct Visit {
 struct State {
     streams: Streams,
     pools: Pools,
-    allocations: FxHashMap<Address, Allocation>,
 }
 
-enum Allocation {
+/// Give it to [`Visit::free`]. Dropping it would let the memory be reused while work on it is pending.
+pub(super) enum Allocation {
     Lent(Lent),
     Captured {
         pool: u64,
@@ -41,23 +40,34 @@ enum Allocation {
     },
 }
 
+impl Allocation {
+    /// Notes that the stream `raw`, which is as `found`, uses it too.
+    pub(super) fn record(&mut self, raw: usize, found: Found) {
+        match (self, found) {
+            (Self::Lent(Lent { users, .. }), Found::Live(known)) => {
+                if !users.iter().any(|other| Arc::ptr_eq(other, &known)) {
+                    users.push(known);
+                }
+            }
+            // What a graph uses is the framework's to keep alive.
+            (Self::Lent(_), _) => {}
+            (Self::Captured { stream, is_shared, .. }, _) => *is_shared |= *stream != raw,
+        }
+    }
+}
+
 impl Visit {
     pub(super) fn new(core: &Arc<DeviceCore>, foreign: &'static dyn Foreign) -> Result<Self> {
         let context = core.context.driver.enter().map(|_entered| foreign.current_context())?;
         core.memory.allocator.settle_quickly();
-        let (streams, (pools, allocations)) =
-            (Streams::new(core.memory.clone(), foreign), Default::default());
-        let state = Mutex::new(State { streams, pools, allocations });
+        let streams = Streams::new(core.memory.clone(), foreign);
+        let state = Mutex::new(State { streams, pools: Pools::default() });
         Ok(Self { core: core.clone(), context, foreign, state })
     }
 
     pub(super) fn with_pools(&self, change: impl FnOnce(&mut Pools)) -> Result<()> {
         change(&mut self.state.lock().pools);
         Ok(())
-    }
-
-    pub(super) fn owns(&self, address: Address) -> bool {
-        self.state.lock().allocations.contains_key(&address)
     }
 
     /// # Safety
@@ -75,9 +85,8 @@ impl Visit {
         bytes: usize,
         place: &'static Location<'static>,
         mode: &CaptureMode,
-    ) -> Result<Address> {
-        let (bytes, State { streams, pools, allocations }) =
-            (byte_len::<u8>(bytes)?, &mut *self.state.lock());
+    ) -> Result<(Address, Allocation)> {
+        let (bytes, State { streams, pools }) = (byte_len::<u8>(bytes)?, &mut *self.state.lock());
         // SAFETY: the caller vouches for the stream.
         let found = unsafe { streams.find(stream, mode) }?;
         let attempt = |pools: &mut Pools| match &found {
@@ -101,49 +110,24 @@ impl Visit {
                 "the stream's capture has failed, or this is the legacy stream and a blocking one is capturing",
             )),
         };
-        let (address, allocation) = match attempt(pools) {
+        match attempt(pools) {
             Err(error) if matches!(error.kind(), ErrorKind::OutOfMemory { .. }) => {
                 self.collect(pools, matches!(found, Found::Live(_)));
-                attempt(pools)?
+                attempt(pools)
             }
-            result => result?,
-        };
-        allocations.insert(address, allocation);
-        Ok(address)
+            result => result,
+        }
     }
 
-    /// # Safety
-    /// As for [`Guest::record_stream`](super::Guest::record_stream).
-    pub(super) unsafe fn record(
+    pub(super) fn free(
         &self,
-        address: Address,
-        user: ForeignStream,
+        (address, allocation): (Address, Allocation),
         mode: &CaptureMode,
     ) -> Result<()> {
-        let State { streams, allocations, .. } = &mut *self.state.lock();
-        match allocations.get_mut(&address) {
-            Some(Allocation::Lent(Lent { users, .. })) => {
-                // What a graph uses is the framework's to keep alive.
-                // SAFETY: the caller vouches for the stream.
-                if let Found::Live(known) = unsafe { streams.find(user, mode) }?
-                    && !users.iter().any(|other| Arc::ptr_eq(other, &known))
-                {
-                    users.push(known);
-                }
-            }
-            Some(Allocation::Captured { stream, is_shared, .. }) => {
-                *is_shared |= *stream != user.raw.addr();
-            }
-            None => {}
-        }
-        Ok(())
-    }
-
-    pub(super) fn free(&self, address: Address, mode: &CaptureMode) -> Result<()> {
-        let State { streams, pools, allocations } = &mut *self.state.lock();
-        match allocations.remove(&address) {
-            Some(Allocation::Lent(lent)) => streams.free(lent, mode),
-            Some(Allocation::Captured { pool, capture, stream, is_shared }) => {
+        let State { streams, pools } = &mut *self.state.lock();
+        match allocation {
+            Allocation::Lent(lent) => streams.free(lent, mode),
+            Allocation::Captured { pool, capture, stream, is_shared } => {
                 // SAFETY: the stream is alive until this free.
                 let state = unsafe { streams.state(stream, mode) }?;
                 let pool = pools.get(pool);
@@ -151,7 +135,6 @@ impl Visit {
                 pool.arena.free(address, (!is_shared).then_some(stream as u64));
                 Ok(())
             }
-            None => Err(Error::invalid(format!("{address:#x} is not the start of an allocation"))),
         }
     }
 
@@ -168,10 +151,10 @@ impl Visit {
 }
 
 impl Drop for Visit {
-    /// Nothing tells when the work on memory that was not freed, or that a graph holds, will end.
+    /// Nothing tells when the work on memory that a graph holds, or that waits for a stream, will end.
     fn drop(&mut self) {
-        let State { streams, pools, allocations } = self.state.get_mut();
+        let State { streams, pools } = self.state.get_mut();
         pools.collect(None);
-        mem::forget((mem::take(pools), mem::take(allocations), streams.take_postponed()));
+        mem::forget((mem::take(pools), streams.take_postponed()));
     }
 }

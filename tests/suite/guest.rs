@@ -23,7 +23,7 @@ fn alloc(guest: &Guest<'_>, stream: ForeignStream) -> *mut c_void {
 /// Where the stream's next allocation would lie.
 fn next(guest: &Guest<'_>, stream: ForeignStream) -> *mut c_void {
     let pointer = alloc(guest, stream);
-    guest.free(0, pointer).unwrap();
+    guest.free(pointer).unwrap();
     pointer
 }
 
@@ -49,8 +49,8 @@ fn freed_memory_serves_its_stream_at_once_and_others_after_its_work() {
         gate.open();
         rig.stream.synchronize().unwrap();
         assert_eq!(next(&guest, second), freed);
-        guest.free(0, held).unwrap();
-        assert_fails(guest.free(0, held), "is not the start of an allocation");
+        guest.free(held).unwrap();
+        assert_fails(guest.free(held), "is not the start of an allocation");
     }
 }
 
@@ -68,13 +68,13 @@ fn a_recorded_stream_keeps_memory_from_reuse() {
         // SAFETY: the stream outlives the free.
         unsafe { guest.record_stream(shared, foreign(&reader, is_permanent)) }.unwrap();
         let gate = Gate::on(&reader);
-        guest.free(0, shared).unwrap();
+        guest.free(shared).unwrap();
         let held = alloc(&guest, owner);
         assert!(are_apart(held, shared));
         gate.open();
         rig.device.synchronize().unwrap();
         eventually(|| next(&guest, owner) == shared);
-        guest.free(0, held).unwrap();
+        guest.free(held).unwrap();
     }
 }
 
@@ -104,8 +104,8 @@ fn a_loop_that_moves_pages_stops_within_a_few_rounds() {
     let calls = || {
         let before = checker.calls();
         let [first, wedge] = [4 * MIB, MIB].map(alloc);
-        guest.free(0, first).unwrap();
-        [alloc(5 * MIB), wedge].into_iter().for_each(|pointer| guest.free(0, pointer).unwrap());
+        guest.free(first).unwrap();
+        [alloc(5 * MIB), wedge].into_iter().for_each(|pointer| guest.free(pointer).unwrap());
         checker.calls() - before
     };
     let calls = [(); 5].map(|()| calls());
@@ -155,7 +155,7 @@ fn branches_of_a_capture_share_no_memory() {
         let shared = alloc(&guest, main);
         // SAFETY: the branch outlives the free.
         unsafe { guest.record_stream(shared, branch) }?;
-        guest.free(0, shared)?;
+        guest.free(shared)?;
         assert!(shared == first && are_apart(next(&guest, main), shared));
         stream.join(&fork)
     };
@@ -178,7 +178,7 @@ fn a_named_pool_lasts_until_its_last_release_and_gives_way_when_memory_is_short(
         assert_fails(outside(), "out of memory on device 0: asked for 8.0 MiB; 8.0 MiB in use");
         guest.release_pool(0, pool).unwrap();
     }
-    eventually(|| outside().and_then(|pointer| guest.free(0, pointer)).is_ok());
+    eventually(|| outside().and_then(|pointer| guest.free(pointer)).is_ok());
 }
 
 fn matrix(

@@ -12,7 +12,6 @@ use crate::Result;
 pub(crate) struct Allocation {
     #[pyo3(get)]
     address: usize,
-    device: u32,
     _stream: Py<PyAny>,
 }
 
@@ -27,12 +26,12 @@ impl Allocation {
             // SAFETY: the stream is held until the free, and CuPy's own pool has the same rule for others.
             unsafe { preload::guest()?.alloc(stream, bytes) }.map(|pointer| pointer as usize)
         })?;
-        Ok(Self { address, device, _stream: stream })
+        Ok(Self { address, _stream: stream })
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        crate::free(self.address as *mut c_void, self.device);
+        crate::free(self.address as *mut c_void);
     }
 }

@@ -27,8 +27,8 @@ fn gpu() -> &'static GpuDeviceManager {
 }
 
 /// Frees a framework's memory, in a destructor that can take no error.
-fn free(pointer: *mut std::ffi::c_void, device: u32) {
-    if let Err(error) = preload::guest().and_then(|guest| guest.free(device, pointer))
+fn free(pointer: *mut std::ffi::c_void) {
+    if let Err(error) = preload::guest().and_then(|guest| guest.free(pointer))
         && !matches!(
             error.kind(),
             ErrorKind::Exiting { .. } | ErrorKind::Forked { .. } | ErrorKind::DeviceLost { .. }

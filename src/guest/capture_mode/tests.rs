@@ -74,12 +74,12 @@ fn the_driver_is_called_only_in_the_relaxed_mode() {
                 unsafe {
                     match (random.u8(..5), random.choice(0..live.len())) {
                         (0, Some(at)) => guest.record_stream(live[at], stream).unwrap(),
-                        (1 | 2, Some(at)) => guest.free(0, live.swap_remove(at)).unwrap(),
+                        (1 | 2, Some(at)) => guest.free(live.swap_remove(at)).unwrap(),
                         _ => live.push(guest.alloc(stream, bytes).unwrap()),
                     }
                 }
             }
-            live.into_iter().for_each(|pointer| guest.free(0, pointer).unwrap());
+            live.into_iter().for_each(|pointer| guest.free(pointer).unwrap());
             let calls = watch.checker.calls() - before;
             assert_eq!(watch.relaxed_calls.load(Relaxed), calls, "seed {seed}");
         });
@@ -93,7 +93,7 @@ fn a_free_on_a_permanent_stream_leaves_the_mode_alone() {
         let alloc = |shift| unsafe { guest.alloc(permanent, 1usize << shift) }.unwrap();
         let live: Vec<_> = (0..20).map(alloc).collect();
         let before = watch.relaxations.load(Relaxed);
-        live.into_iter().for_each(|pointer| guest.free(0, pointer).unwrap());
+        live.into_iter().for_each(|pointer| guest.free(pointer).unwrap());
         assert_eq!(watch.relaxations.load(Relaxed), before);
     });
 }

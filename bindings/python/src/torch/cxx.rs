@@ -14,6 +14,29 @@ type CxxString = [usize; 4];
 #[repr(C)]
 struct Location(*const c_char, *const c_char, u32);
 
+/// `c10::Device`: its type and its index.
+#[repr(C)]
+struct Device(i8, i8);
+
+/// `c10::cuda::CUDAStream`.
+#[repr(C)]
+struct Stream(Device, i64);
+
+/// `c10::DataPtr`. The two in the middle are libstdc++'s `std::unique_ptr`.
+#[repr(C)]
+pub(super) struct DataPtr {
+    pub(super) data: Raw,
+    deleter: extern "C" fn(Raw),
+    context: Raw,
+    device: Device,
+}
+
+impl DataPtr {
+    pub(super) fn new(data: Raw, deleter: extern "C" fn(Raw), device: i8) -> Self {
+        Self { data, deleter, context: data, device: Device(CUDA, device) }
+    }
+}
+
 /// Well above the size of a `c10::Error`, which is 128 bytes in PyTorch 2.11.
 const ERROR_BYTES: usize = 1024;
 /// `c10::DeviceType::CUDA`.
@@ -22,6 +45,9 @@ const CUDA: i8 = 1;
 const SYMBOL_ENTRY: c_int = 1;
 
 pub(super) struct Torch {
+    current_device: extern "C-unwind" fn() -> i8,
+    current_stream: extern "C-unwind" fn(i8) -> Stream,
+    raw_stream: extern "C-unwind" fn(&Stream) -> Raw,
     new_string: unsafe extern "C" fn(*mut CxxString, *const c_char, *const u8),
     drop_string: unsafe extern "C" fn(*mut CxxString),
     new_error: unsafe extern "C" fn(Raw, Location, *mut CxxString),
@@ -86,6 +112,9 @@ impl Torch {
                 return Err(format!("{file:?} is not loaded"));
             }
             let torch = Self {
+                current_device: symbol(library, c"_ZN3c104cuda14current_deviceEv")?,
+                current_stream: symbol(library, c"_ZN3c104cuda20getCurrentCUDAStreamEa")?,
+                raw_stream: symbol(library, c"_ZNK3c104cuda10CUDAStream6streamEv")?,
                 new_string: symbol(library, c"_ZNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEC1EPKcRKS3_")?,
                 drop_string: symbol(library, c"_ZNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEED1Ev")?,
                 new_error: symbol(library, c"_ZN3c105ErrorC1ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE")?,
@@ -118,6 +147,16 @@ impl Torch {
             register(CUDA, allocator.cast(), 0);
         }
         Ok(())
+    }
+
+    /// This may throw, and so must not be called under `catch_unwind`.
+    pub(super) fn current_device(&self) -> i8 {
+        (self.current_device)()
+    }
+
+    /// Likewise.
+    pub(super) fn current_stream(&self, device: i8) -> Raw {
+        (self.raw_stream)(&(self.current_stream)(device))
     }
 
     /// Python sees a `RuntimeError`.

@@ -3,6 +3,9 @@
 //! That class takes [`hooks`] for some of an allocator's jobs. For the others it throws, so
 //! [`install_torch`] gives our instance a table of virtual functions in which some are replaced. The rest
 //! are reached only from Python, and `_torch.py` sees to them.
+//!
+//! Its methods that allocate and free are replaced too. They would keep a second table of all allocations,
+//! which costs a step of small operations over 1%.
 
 mod cxx;
 
@@ -14,7 +17,7 @@ use manager::ErrorKind;
 use manager::guest::{ForeignStream, Guest};
 use pyo3::prelude::*;
 
-use self::cxx::Torch;
+use self::cxx::{DataPtr, Torch};
 use crate::{Error, gpu};
 
 type Raw = *mut c_void;
@@ -50,10 +53,14 @@ unsafe extern "C-unwind" fn alloc(bytes: usize, device: i32, raw: Raw) -> Raw {
     }
 }
 
-extern "C" fn free(pointer: Raw, _bytes: usize, device: i32, _stream: Raw) {
+extern "C" fn delete(pointer: Raw) {
     if !pointer.is_null() {
-        _ = panic::catch_unwind(|| crate::free(pointer, device as u32));
+        _ = panic::catch_unwind(|| crate::free(pointer));
     }
+}
+
+extern "C" fn free(pointer: Raw, _bytes: usize, _device: i32, _stream: Raw) {
+    delete(pointer);
 }
 
 unsafe extern "C-unwind" fn record_stream(pointer: Raw, raw: Raw) {
@@ -96,6 +103,32 @@ pub(crate) fn hooks() -> [(&'static str, usize); 7] {
     .map(|(name, function)| (name, function as usize))
 }
 
+unsafe extern "C-unwind" fn allocate(_this: Raw, bytes: usize) -> DataPtr {
+    let torch = Torch::installed();
+    let device = torch.current_device();
+    // SAFETY: the stream is one of PyTorch's.
+    let pointer = unsafe { alloc(bytes, device.into(), torch.current_stream(device)) };
+    DataPtr::new(pointer, delete, device)
+}
+
+unsafe extern "C-unwind" fn raw_alloc(this: Raw, bytes: usize) -> Raw {
+    // SAFETY: as there.
+    unsafe { allocate(this, bytes) }.data
+}
+
+unsafe extern "C-unwind" fn raw_alloc_with_stream(_this: Raw, bytes: usize, raw: Raw) -> Raw {
+    // SAFETY: the caller vouches for the stream.
+    unsafe { alloc(bytes, Torch::installed().current_device().into(), raw) }
+}
+
+extern "C" fn raw_delete(_this: Raw, pointer: Raw) {
+    delete(pointer);
+}
+
+extern "C" fn raw_deleter(_this: Raw) -> extern "C" fn(Raw) {
+    delete
+}
+
 /// The most that one allocation could have. `cudnn.benchmark` tries no algorithm that needs more.
 extern "C-unwind" fn cache_info(_this: Raw, device: i8, largest: &mut usize) {
     let stats = or_throw(|guest| guest.stats(device as u32));
@@ -114,7 +147,12 @@ extern "C" fn reset_accumulated_stats(_this: Raw, _device: i8) {}
 #[pyfunction]
 pub(crate) fn install_torch(library: std::path::PathBuf) -> PyResult<()> {
     let methods = [
-        ("cacheInfo", cache_info as *const ()),
+        ("allocate", allocate as *const ()),
+        ("raw_alloc", raw_alloc as _),
+        ("raw_alloc_with_stream", raw_alloc_with_stream as _),
+        ("raw_delete", raw_delete as _),
+        ("raw_deleter", raw_deleter as _),
+        ("cacheInfo", cache_info as _),
         ("resetPeakStats", reset_peak_stats as _),
         ("resetAccumulatedStats", reset_accumulated_stats as _),
     ];

@@ -5,6 +5,7 @@ python -m gpu_device_manager -m pytest bindings/python/tests/gpu
 """
 
 import gc
+import math
 import random
 import subprocess
 import sys
@@ -201,6 +202,24 @@ def test_the_program_goes_on_after_running_out() -> None:
         torch.empty(1 << 40, dtype=torch.uint8, device="cuda")
     assert torch.empty(0, device="cuda").numel() == 0
     assert int(torch.ones(MIB, device="cuda").sum()) == MIB
+
+
+@pytest.mark.parametrize("size", [0, 1, 3 * MIB])
+def test_raw_allocations(size: int) -> None:
+    before, side = torch.cuda.memory_allocated(), torch.cuda.Stream()
+    pointers = [torch.cuda.caching_allocator_alloc(size, stream=stream) for stream in (None, side)]
+    assert torch.cuda.memory_allocated() - before == 2 * 512 * math.ceil(size / 512)
+    for pointer in pointers:
+        torch.cuda.caching_allocator_delete(pointer)
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_thrust_and_lazy_clones_get_memory_and_give_it_back() -> None:
+    x = torch.arange(MIB, device="cuda").remainder(5)
+    before = torch.cuda.memory_allocated()
+    assert x.view(-1, 1).unique(dim=0).flatten().tolist() == [0, 1, 2, 3, 4]
+    assert torch.equal(x.clone()._lazy_clone().add_(1), x + 1)
+    assert torch.cuda.memory_allocated() == before
 
 
 def test_statistics() -> None:
