@@ -17,7 +17,7 @@ _METRICS = (
     ),
 )
 _COUNTS = (
-    *("num_alloc_retries", "num_ooms", "max_split_size"),
+    *("num_alloc_retries", "num_ooms", "num_oom_rejections", "max_split_size"),
     *("num_sync_all_streams", "num_device_alloc", "num_device_free"),
 )
 
