@@ -16,7 +16,7 @@ use super::event::SharedEvent;
 use crate::backend::RawStream;
 use crate::error::{Error, Result};
 use crate::process::Backoff;
-use crate::trace::{Label, Track};
+use crate::trace::{Label, Track, Tracked};
 
 /// After each this many events an old one is queried, which gives back up to twice as many.
 const QUERY_PERIOD: usize = 32;
@@ -249,6 +249,12 @@ impl Drop for Timeline {
     fn drop(&mut self) {
         let events = self.shared.get_mut().events.drain(..);
         self.context.events.give_back(events.map(|recorded| recorded.event));
+    }
+}
+
+impl Tracked for Timeline {
+    fn track(&self) -> Option<&Track> {
+        (!self.context.health.is_lost()).then_some(&self.track)
     }
 }
 

@@ -83,9 +83,9 @@ impl<'a> Waits<'a> {
         result
     }
 
-    pub(super) fn traced(&self) -> Vec<TracedWait<'_>> {
+    pub(super) fn traced(&self) -> Vec<TracedWait> {
         let traced = self.0.iter().map(|wait @ Wait { point, .. }| TracedWait {
-            track: &point.timeline.track,
+            stream: point.timeline.clone(),
             count: point.count,
             point: format!("{point:#}"),
             reason: format!("{wait:#}"),

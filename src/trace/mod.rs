@@ -18,7 +18,7 @@ use self::nvtx::NvtxRange;
 pub(crate) use self::recorder::Recorder;
 pub(crate) use self::tag::{Label, Quoted, Tag};
 use self::track::OpenSpan;
-pub(crate) use self::track::{TracedOperation, TracedWait, Track};
+pub(crate) use self::track::{TracedOperation, TracedWait, Track, Tracked};
 use crate::backend::Driver;
 
 /// Sends logs to standard error, filtered by `RUST_LOG`; without it, warnings and errors.
@@ -70,7 +70,7 @@ impl Tracer {
         &self,
         driver: &dyn Driver,
         track: Option<&'a Track>,
-        operation: TracedOperation<'_>,
+        operation: TracedOperation,
     ) -> Scope<'a> {
         let range = NvtxRange::begin(&operation.name);
         let span = track.and_then(|track| track.open_span(self.recorder()?, driver, operation));

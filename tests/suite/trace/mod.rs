@@ -169,6 +169,28 @@ fn devices_and_managers_share_a_file_and_arrows_cross_devices() {
     assert_eq!(trace.named("gemm of 2×2 by 2×2 in F32").len(), 1);
 }
 
+/// Each device's clock is tied to the host's with an error of its own, and the reader refuses an arrow
+/// that points back in time.
+#[test]
+fn arrows_between_devices_point_forward_whichever_stream_is_awaited() {
+    for seed in 0..40 {
+        let (_folder, path) = scratch();
+        let config = Config::default().checker(Checker::new(seed)).host_devices(2).trace(&path);
+        let gpu = GpuDeviceManager::new(config);
+        let streams = [0, 1, 1].map(|id| gpu.device(id).unwrap().create_stream().unwrap());
+        let mut buffer = streams[0].alloc_zeroed::<u8>(9).unwrap();
+        let mut copies = Vec::new();
+        for stream in streams.iter().cycle().skip(1).take(9) {
+            let mut next = stream.alloc::<u8>(9).unwrap();
+            stream.copy(&mut next, &buffer).unwrap();
+            copies.push(std::mem::replace(&mut buffer, next));
+        }
+        streams[seed as usize % 3].synchronize().unwrap();
+        drop(gpu);
+        assert!(!Trace::read(&path).arrows.is_empty(), "seed {seed}");
+    }
+}
+
 #[test]
 fn a_program_that_never_waits_is_written_as_it_goes() {
     let (_folder, path) = scratch();
