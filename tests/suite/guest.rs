@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use gpu_device_manager::check::Checker;
 use gpu_device_manager::guest::{BlasMatrix, BlasProduct, ForeignStream, Guest};
 use gpu_device_manager::kernel::{Activation, Precision};
-use gpu_device_manager::{AllocatorMode, Config, Graph, Stream};
+use gpu_device_manager::{AllocatorMode, Config, GpuDeviceManager, Graph, Stream};
 
 use crate::common::*;
 
@@ -76,6 +76,22 @@ fn a_recorded_stream_keeps_memory_from_reuse() {
         eventually(|| next(&guest, owner) == shared);
         guest.free(held).unwrap();
     }
+}
+
+#[test]
+fn a_free_finds_the_device_of_its_memory() {
+    let config = Config::default().checker(Checker::new(0)).host_devices(2);
+    let gpu = GpuDeviceManager::new(config);
+    let streams = [0, 1].map(|id| gpu.device(id).unwrap().default_stream().unwrap());
+    let guest = Guest::new(&gpu).unwrap();
+    let on = |device: u32| ForeignStream { device, ..foreign(&streams[device as usize], true) };
+    let in_use = || [0, 1].map(|device| guest.usage(device).unwrap()[0].0 as usize);
+    let [near, far] = [0, 1].map(|device| alloc(&guest, on(device)));
+    assert_eq!([near, far].map(|pointer| guest.device_of(pointer)), [Some(0), Some(1)]);
+    guest.free(far).unwrap();
+    assert_eq!(in_use(), [BYTES, 0]);
+    guest.free(near).unwrap();
+    assert_eq!(in_use(), [0, 0]);
 }
 
 #[test]
