@@ -3,7 +3,7 @@
 //! Each operation is put between two timers, and written once the stream is known to have passed it.
 //! So all that the host has waited for is in the file, and no thread has to poll.
 //!
-//! The clocks of two devices differ by some microseconds, and a viewer drops an arrow that points back in
+//! The clocks of two devices differ by some microseconds, but an arrow must not point back in
 //! time. So what an operation has waited for is written first, and the operation starts no earlier than that ends.
 
 use std::collections::VecDeque;
