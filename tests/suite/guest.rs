@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use gpu_device_manager::check::Checker;
 use gpu_device_manager::guest::{BlasMatrix, BlasProduct, ForeignStream, Guest};
 use gpu_device_manager::kernel::{Activation, Precision};
-use gpu_device_manager::{AllocatorMode, Config, GpuDeviceManager, Graph, Stream};
+use gpu_device_manager::{AllocatorMode, Config, Graph, Stream};
 
 use crate::common::*;
 
@@ -80,8 +80,7 @@ fn a_recorded_stream_keeps_memory_from_reuse() {
 
 #[test]
 fn a_free_finds_the_device_of_its_memory() {
-    let config = Config::default().checker(Checker::new(0)).host_devices(2);
-    let gpu = GpuDeviceManager::new(config);
+    let gpu = host_manager(2);
     let streams = [0, 1].map(|id| gpu.device(id).unwrap().default_stream().unwrap());
     let guest = Guest::new(&gpu).unwrap();
     let on = |device: u32| ForeignStream { device, ..foreign(&streams[device as usize], true) };

@@ -90,7 +90,8 @@ fn a_producer_that_never_waits_holds_few_events() {
     let mut data = rig.filled(4, 0u32);
     (0..10_000).for_each(|round| rig.stream.upload_into(&mut data, &[round; 4]).unwrap());
     let stats = rig.device.stats().unwrap();
-    // The stream may lag by a full queue, which is longest on the host backend, and events go back in batches.
-    assert!(stats.events <= 4096 + 128 && stats.pinned == 4 << 20, "{stats:?}");
+    // The stream may lag by a full queue, and events go back in batches.
+    let most = if rig.is_host() { 4096 + 128 } else { 1100 };
+    assert!(stats.events <= most && stats.pinned == 4 << 20, "{stats:?}");
     assert_all(&rig.get(&data), 9999);
 }

@@ -71,15 +71,15 @@ def take_turns(workers: list[Worker], seconds: float) -> None:
 def compare(workload: str, contenders: list[str], processes: int, seconds: float) -> None:
     """A process keeps its own pace for its whole life, so each contender has several."""
     names = ["default", *contenders]
-    rounds = [[Worker(name, workload) for name in names] for _ in range(processes)]
-    workers = [worker for each in rounds for worker in each]
+    teams = [[Worker(name, workload) for _ in range(processes)] for name in names]
+    workers = [worker for team in teams for worker in team]
     with ThreadPoolExecutor(len(workers)) as pool:
         list(pool.map(Worker.warm_up, workers))
         take_turns(workers, seconds)
         list(pool.map(Worker.close, workers))
     print(f"{workload}, {len(workers[0].reports)} steps in each process")
-    default = statistics.mean(each[0].milliseconds() for each in rounds)
-    for name, team in zip(names, zip(*rounds, strict=True), strict=True):
+    default = statistics.mean(worker.milliseconds() for worker in teams[0])
+    for name, team in zip(names, teams, strict=True):
         paces = [worker.milliseconds() for worker in team]
         mean = statistics.mean(paces)
         reserved, live = (
