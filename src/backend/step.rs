@@ -60,6 +60,7 @@ pub(crate) enum Work {
     ComplexGemm(ComplexGemm),
     /// `a` and `b` are both transposed, or neither is. With an alpha of 0, they have no columns.
     Syrk(RankUpdate),
+    /// Alpha is not 0.
     Trsm(Solve),
     Merge(Merge),
     Unfold(Unfold),

@@ -163,8 +163,9 @@ impl Routine for Solve {
             && volume([order, order, sides, 1]) >= LEAST_VOLUME
     }
 
+    /// With an alpha of 0, cuBLAS still reads the matrices, and so keeps their NaNs.
     fn suits_vendor(&self) -> bool {
-        true
+        self.has_products()
     }
 
     fn whole(&self) -> Work {
@@ -173,6 +174,10 @@ impl Routine for Solve {
 
     fn in_blocks(&self, steps: &mut Steps) {
         let solve @ Self { triangle, alpha, a, b, .. } = self.on_left();
+        if !self.has_products() {
+            // A product of no terms writes the zeros.
+            return steps.multiply(0.0, View { columns: 0, ..a }, View { rows: 0, ..b }, 0.0, b);
+        }
         let block = steps.block.unwrap_or(BLOCK);
         if a.rows <= block {
             return steps.push(self.whole());

@@ -151,14 +151,18 @@ fn a_batch_of_many_small_systems_is_right() {
 
 #[test]
 fn an_alpha_of_0_gives_zeros_and_an_empty_result_is_left_alone() {
+    fn assert_zeros<T: Entry + Real>(rig: &Rig, case: Case) {
+        let operands = [&case.dominant::<T>(), &case.right_hand_sides()];
+        let x = case.solve(rig, operands, Precision::Full).unwrap();
+        assert!(indices(case.turn(case.sizes)).all(|at| x.at(at) == Complex64::ZERO), "{case:?}");
+    }
     let rig = in_blocks(BLOCK);
     let mut random = Rng::with_seed(47);
     for round in 0..18 {
         let mut case = Case { alpha: 0.0, ..Case::random(&mut random) };
-        let x = case
-            .solve::<f32>(&rig, [&case.dominant(), &case.right_hand_sides()], Precision::Full)
-            .unwrap();
-        assert!(indices(case.turn(case.sizes)).all(|at| x.at(at) == Complex64::ZERO), "{case:?}");
+        assert_zeros::<f32>(&rig, case);
+        // So many systems would go to the vendor's batched solve.
+        assert_zeros::<f64>(&rig, Case { sizes: [9, case.sizes[1], case.sizes[2]], ..case });
         assert_fails(
             case.check::<f32>(&rig, Precision::Split),
             "alpha or the inner dimension is 0",

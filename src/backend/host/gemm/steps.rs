@@ -162,9 +162,6 @@ unsafe fn solve<T: Number>(call: &Solve, index: usize) {
     let scalars = [-1.0, call.alpha].map(T::narrow);
     // SAFETY: the caller vouches for the operands. Each product writes other rows than it reads.
     unsafe {
-        if call.alpha == 0.0 {
-            return T::product([n, 0, sides], scalars, [a, b, b]);
-        }
         for rows in ranges(n, PANEL) {
             let [panel, rest] = [a, b].map(|matrix| matrix.starting_at(rows.start, 0));
             T::product([rows.len(), rows.start, sides], scalars, [panel, b, rest]);
