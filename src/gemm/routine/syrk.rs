@@ -23,9 +23,14 @@ use crate::process::entry::api;
 use crate::stream::Stream;
 
 const LEAST_ORDER: usize = 256;
-const LEAST_DEPTH: usize = 128;
 /// Of n² × k × batch. The vendor takes about as long for this as several launches do.
 const LEAST_VOLUME: usize = 1 << 31;
+/// What splitting saves on so much of k goes on its passes over `c`. The rest of k pays for the launches.
+const UNPAID_DEPTH: usize = 96;
+/// Of n² × that rest × batch.
+const LEAST_PAID_VOLUME: usize = 1 << 32;
+/// Of n × that rest. It suffices too, as a lower order has fewer launches and the vendor is slower on it.
+const LEAST_PAID_AREA: usize = 3 << 19;
 /// The lines of a diagonal block, and twice as many from an order of eight such blocks.
 const BLOCK: usize = 512;
 /// The most memory for the sums of diagonal blocks.
@@ -204,7 +209,10 @@ impl Routine for RankUpdate {
 
     fn is_large(&self) -> bool {
         let View { rows: n, columns: k, batch, .. } = self.a;
-        n >= LEAST_ORDER && k >= LEAST_DEPTH && volume([n, n, k, batch]) >= LEAST_VOLUME
+        let paid = k.saturating_sub(UNPAID_DEPTH);
+        let pays = volume([n, n, paid, batch]) >= LEAST_PAID_VOLUME
+            || n.saturating_mul(paid) >= LEAST_PAID_AREA;
+        n >= LEAST_ORDER && volume([n, n, k, batch]) >= LEAST_VOLUME && pays
     }
 
     fn suits_vendor(&self) -> bool {

@@ -66,6 +66,23 @@ fn an_update_of_any_size_keeps_to_its_scratch_memory_and_repeats_little() {
     }
 }
 
+/// Each n and k was timed on an H200.
+#[test]
+fn an_update_is_split_only_where_that_gains() {
+    let is_large = |(n, k)| {
+        let a = dense(ElementType::F32, [1, n, k], false);
+        let c = dense(ElementType::F32, [1, n, n], false);
+        RankUpdate { triangle: Triangle::Lower, alpha: 1.0, beta: 1.0, a, b: None, c }.is_large()
+    };
+    for slower in [(2048, 512), (3072, 256), (4096, 256), (6144, 128), (8192, 128)] {
+        assert!(!is_large(slower), "{slower:?}");
+    }
+    for faster in [(512, 8192), (1024, 2048), (2048, 1024), (4096, 384), (6144, 256), (12288, 128)]
+    {
+        assert!(is_large(faster), "{faster:?}");
+    }
+}
+
 #[test]
 fn products_do_most_of_a_large_solve() {
     for (order, least_share) in [(4096, 0.87), (16_000, 0.96)] {

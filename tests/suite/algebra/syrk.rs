@@ -160,7 +160,7 @@ fn large_updates_are_split() {
     let mut random = Rng::with_seed(38);
     for (triangle, is_rank_2k) in TRIANGLES.into_iter().zip([false, true]) {
         let case =
-            Case { sizes: [1, 1603, 900], triangle, is_rank_2k, ..Case::random(&mut random) };
+            Case { sizes: [1, 1603, 1100], triangle, is_rank_2k, ..Case::random(&mut random) };
         split_if_able(&rig, |precision| case.check::<f32>(&rig, precision));
     }
 }
