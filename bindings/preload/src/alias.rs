@@ -15,6 +15,7 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{env, mem, slice};
 
 use libc::{Elf64_Ehdr, Elf64_Phdr, Elf64_Sym};
@@ -31,6 +32,18 @@ static ALIASED: OnceLock<(Version, PathBuf)> = OnceLock::new();
 /// Whether cuBLAS has aliases.
 pub fn is_loaded() -> bool {
     ALIASED.get().is_some()
+}
+
+static HAS_USER: AtomicBool = AtomicBool::new(false);
+
+/// Tells that a program will come through the aliases. It may be XLA, which updates its graphs from new
+/// captures, so from now on a graph holds no memory of ours.
+pub fn expect_user() {
+    HAS_USER.store(true, Relaxed);
+}
+
+pub(crate) fn has_user() -> bool {
+    is_loaded() && HAS_USER.load(Relaxed)
 }
 
 pub(crate) fn version() -> Option<Version> {
@@ -75,6 +88,7 @@ fn load_as(cublas: &Path, sonames: fn(&str) -> Vec<&str>) -> Result<(), String> 
 /// Loads the cuBLAS that [`VARIABLE`] names, if it is set.
 pub fn load_from_setting() -> Result<(), String> {
     let Some(file) = env::var_os(VARIABLE).filter(|file| !file.is_empty()) else { return Ok(()) };
+    expect_user();
     // cudarc asks for the name without a version first.
     load_as(file.as_ref(), |name| vec![name, name.rsplit_once('.').map_or(name, |parts| parts.0)])
         .map_err(|cause| format!("{VARIABLE}: {cause}"))

@@ -140,8 +140,7 @@ unsafe fn offer<W: Work>(
         let device = GpuDeviceManager::instance().device_of_thread()?;
         // SAFETY: cuBLAS would use the same memory, on the same stream.
         unsafe {
-            // XLA comes through an alias, and updates its graphs from new captures.
-            let stream = if alias::is_loaded() {
+            let stream = if alias::has_user() {
                 device.borrow_stream_without_graph_memory(stream)?
             } else {
                 device.borrow_stream(stream)?

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
-from . import _frameworks, _native
+from . import _enable, _frameworks, _native
 from ._enable import enable
 from ._native import Array, Error, __version__
 
@@ -50,6 +50,7 @@ def matmul(
     `precision` is for float32. Without it, GPU_MANAGER_SGEMM decides, and else it is "full".
     """
     _frameworks.refuse_capture("matmul")
+    _enable.before_opening_a_device()
     return _native.matmul(_capsule(a), _capsule(b), precision)
 
 
@@ -64,10 +65,12 @@ def stats(device: int = 0) -> dict[str, Any]:
     They cover the products' scratch memory and `matmul`, and not a framework's own memory.
     "split_products" counts the process's calls of cuBLAS that were computed in split precision.
     """
+    _enable.before_opening_a_device()
     return {**json.loads(_native.stats(device)), "split_products": _native.split_products()}
 
 
 def trim(device: int = 0) -> None:
     """Gives back the memory that `matmul` and the products keep for their next calls."""
     _frameworks.refuse_capture("trim")
+    _enable.before_opening_a_device()
     _native.trim(device)

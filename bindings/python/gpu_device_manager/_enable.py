@@ -28,6 +28,12 @@ def _take_products() -> None:
     _frameworks.reach_jax()
 
 
+def before_opening_a_device() -> None:
+    """Opening one loads cuBLAS."""
+    if "products" in _enabled:
+        _frameworks.keep_jax_in_reach()
+
+
 def _print_table(otherwise: str | None) -> None:
     if text := _native.report() or otherwise:
         print(f"gpu_device_manager, in process {os.getpid()}:\n{text}", file=sys.stderr)

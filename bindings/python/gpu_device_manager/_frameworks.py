@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import os
 import sys
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 from . import _imports, _native
@@ -15,7 +16,7 @@ _ALLOCATOR_SETTINGS = (
     "PYTORCH_NO_CUDA_MEMORY_CACHING",
 )
 # By the major version of CUDA, the package from which JAX's plugin loads cuBLAS.
-_CUBLAS_PACKAGES = {12: "nvidia.cublas", 13: "nvidia.cu13"}
+_CUBLAS_PACKAGES = {13: "nvidia.cu13", 12: "nvidia.cublas"}
 
 
 def _is_set(variable: str) -> bool:
@@ -65,18 +66,39 @@ def pass_on_the_limit() -> None:
     _imports.around("cupy", before=_limit_cupy)
 
 
-def _alias_cublas(major: int) -> None:
-    spec = importlib.util.find_spec("nvidia") and importlib.util.find_spec(_CUBLAS_PACKAGES[major])
+def _find(name: str) -> ModuleSpec | None:
+    return importlib.util.find_spec(name.partition(".")[0]) and importlib.util.find_spec(name)
+
+
+def _plugin(major: int) -> str:
+    return f"jax_plugins.xla_cuda{major}"
+
+
+def _cublas_from_pip(major: int) -> str | None:
+    spec = _find(_CUBLAS_PACKAGES[major])
     folders = spec.submodule_search_locations if spec else None
     files = (os.path.join(folder, "lib", f"libcublas.so.{major}") for folder in folders or [])
-    _native.alias_cublas_for_jax(next(filter(os.path.exists, files), None))
+    return next(filter(os.path.exists, files), None)
+
+
+def _alias_cublas(major: int) -> None:
+    _native.alias_cublas_for_jax(_cublas_from_pip(major))
 
 
 def reach_jax() -> None:
-    """XLA finds cuBLAS with dlsym. A program that never starts JAX's plugin gets no alias."""
+    """XLA finds cuBLAS with dlsym. Until something needs cuBLAS, it gets no alias."""
     for major in _CUBLAS_PACKAGES:
-        alias = functools.partial(_alias_cublas, major)
-        _imports.around(f"jax_plugins.xla_cuda{major}", before=alias)
+        _imports.around(_plugin(major), before=functools.partial(_alias_cublas, major))
+
+
+@functools.cache
+def keep_jax_in_reach() -> None:
+    """For a call that loads cuBLAS, after which it would be too late for the aliases."""
+    for major in _CUBLAS_PACKAGES:
+        if _native.is_cublas_loaded():
+            return
+        if _find(_plugin(major)) and (file := _cublas_from_pip(major)):
+            _native.alias_cublas_ahead(file)
 
 
 def refuse_capture(call: str) -> None:

@@ -133,9 +133,18 @@ mod _native {
         preload::alias::load_from_setting().map_err(Error::new_err)
     }
 
+    /// For a JAX that may never start. If it does, it warns of a failure.
+    #[pyfunction]
+    fn alias_cublas_ahead(file: PathBuf) {
+        if let Err(cause) = preload::alias::load(&file) {
+            log::debug!("cuBLAS gets no aliases: {cause}");
+        }
+    }
+
     /// A failure only warns, as the program works without.
     #[pyfunction]
     fn alias_cublas_for_jax(file: Option<PathBuf>) {
+        preload::alias::expect_user();
         if !preload::alias::is_loaded()
             && let Err(cause) = file
                 .ok_or_else(|| "its cuBLAS is not from pip".to_owned())

@@ -206,6 +206,21 @@ subprocess.run([sys.executable, "-c", "import jax_plugins.xla_cuda{major}"], che
     assert ran.stderr.count("(4, 5) @ (5, 3)") == 2 and "WARN" not in ran.stderr
 
 
+@pytest.mark.parametrize("call", ["stats()", "trim()", "matmul(np.ones(2), np.ones(2))"])
+def test_jax_reaches_us_after_a_call_that_opens_a_device(call, monkeypatch):
+    """The host backend loads no cuBLAS, so the script loads it where a GPU's would."""
+    monkeypatch.setenv("GPU_MANAGER_BACKEND", "host")
+    file = install_jax()
+    Path("train.py").write_text(f"""import ctypes, numpy as np, gpu_device_manager as gdm
+gdm.{call}
+ctypes.CDLL({file!r})
+import jax_plugins.xla_cuda13
+""")
+    ran = launch("--report", "train.py")
+    assert ran.stdout == "7 8\n" and "(4, 5) @ (5, 3)" in ran.stderr
+    assert "left to cuBLAS: cuBLAS is loaded already" not in ran.stderr
+
+
 def test_a_program_that_does_not_start_jax_gets_no_cublas():
     install_jax()
     Path("train.py").write_text("print('cublas' in open('/proc/self/maps').read())")

@@ -41,6 +41,23 @@ for pattern, left, right in [
     assert run_jax(program) == 5 * "True True\n"
 
 
+def test_pytorchs_graphs_keep_their_scratch_memory_beside_a_jax_that_has_not_started(run):
+    """Opening the device loads cuBLAS behind aliases. A complex product needs scratch memory."""
+    program = """
+import gpu_device_manager as gdm
+gdm.stats()
+import torch
+z, graph = torch.ones(2048, 2048, dtype=torch.complex64, device="cuda"), torch.cuda.CUDAGraph()
+expected = z @ z
+with torch.cuda.graph(graph):
+    found = z @ z
+graph.replay()
+print(torch.equal(found, expected), gdm.stats()["split_products"])
+print("cublas-alias" in open("/proc/self/maps").read())
+"""
+    assert run(program, start="").stdout == "True 2\nTrue\n"
+
+
 def test_the_default_precision_stays_with_cublas(run_jax):
     program = """
 x = jnp.ones((2048, 2048))
