@@ -271,15 +271,11 @@ def sharing(setup: Setup) -> list[Job]:
 
 
 def solvers(setup: Setup) -> list[Job]:
-    """A job for each framework, so that a machine without one still measures the others."""
-    command: Command = [sys.executable, ROOT / "bench/pytorch/algebra.py"]
-    cases = {
-        "PyTorch": ["complex", "candle", "solve_triangular", "cholesky", "lu_factor", "qr", "inv"],
-        "GPyTorch": ["gaussian_process"],
-        "JAX": ["jax_product", "jax_mlp"],
-    }
-    variables = with_wheel(setup)
-    return [Job(name, [*command, *cases[name]], variables, Stage.ALONE) for name in cases]
+    # The rest of the time is for the last row.
+    seconds = max(setup.seconds - 10, 1)
+    script = ROOT / "bench/pytorch/algebra.py"
+    command: Command = [sys.executable, script, "--no-triton", f"--seconds={seconds}"]
+    return [Job("algebra.py", command, with_wheel(setup), Stage.ALONE)]
 
 
 @dataclass(frozen=True)

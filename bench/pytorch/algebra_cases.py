@@ -4,18 +4,20 @@ Inputs and references are computed in FP64, so they are the same with and withou
 residual is ‖left·right − target‖ ÷ (‖left‖·‖right‖), and an error is relative to the result in FP64.
 """
 
+import contextlib
 import ctypes
 import functools
 import gc
+import importlib
 import json
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 # A timing repeats its case for about this long.
-SECONDS = 0.03
-WARM_UP_RUNS = 3
+SECONDS = 0.01
 LAYERS = 4
 
 
@@ -33,16 +35,26 @@ def residual(left: Any, right: Any, target: Any) -> float:
     return float((left @ right - target).norm() / (left.norm() * right.norm()))
 
 
+def rotated(matrix: Any, seed: int) -> Any:
+    """Multiplies each row by a dense orthogonal matrix: twice a random order, random signs and Hartley's transform."""
+    import torch
+
+    n = matrix.shape[1]
+    generator = torch.Generator().manual_seed(seed)
+    for _ in range(2):
+        order = torch.randperm(n, generator=generator).to(matrix.device)
+        signs = (2 * torch.randint(2, (n,), generator=generator) - 1).to(matrix)
+        spectrum = torch.fft.fft(matrix[:, order] * signs, norm="ortho")
+        matrix = spectrum.real - spectrum.imag
+    return matrix
+
+
 def conditioned(n: int, condition: float, is_symmetric: bool) -> Any:
     """Its singular values fall geometrically, and its singular vectors are random."""
     import torch
 
-    def orthogonal() -> Any:
-        return torch.linalg.qr(torch.randn(n, n, device="cuda", dtype=torch.float64)).Q
-
-    left = orthogonal()
     values = condition ** -torch.linspace(0, 1, n, device="cuda", dtype=torch.float64)
-    return left * values @ (left if is_symmetric else orthogonal()).T
+    return rotated(rotated(values.diag(), 0).T, 0 if is_symmetric else 1).contiguous()
 
 
 def gaussian_process(n: int, dtype: Any) -> Callable[[], Any]:
@@ -78,7 +90,11 @@ def candles_call(a: Any, b: Any) -> Callable[[], Any]:
     """The call that candle's `matmul` makes on its default device, found as a linked program finds it."""
     import torch
 
-    cublas, handle, c = ctypes.CDLL(None), ctypes.c_void_p(), torch.empty_like(a)
+    cublas = ctypes.CDLL(f"libcublas.so.{torch.version.cuda.partition('.')[0]}")
+    # The loader searches the global scope, and then what the program has linked.
+    name = "cublasGemmStridedBatchedEx"
+    gemm = getattr(ctypes.CDLL(None), name, None) or getattr(cublas, name)
+    handle, c = ctypes.c_void_p(), torch.empty_like(a)
     per_thread_stream, real_32f, compute_32f, default_tensor_op = ctypes.c_void_p(2), 0, 68, 99
     if cublas.cublasCreate_v2(ctypes.byref(handle)) or cublas.cublasSetStream_v2(
         handle, per_thread_stream
@@ -93,9 +109,7 @@ def candles_call(a: Any, b: Any) -> Callable[[], Any]:
     arguments = (handle, 0, 0, n, n, n, one, *matrix(b), *matrix(a), zero, *matrix(c))
 
     def run() -> Any:
-        if status := cublas.cublasGemmStridedBatchedEx(
-            *arguments, 1, compute_32f, default_tensor_op
-        ):
+        if status := gemm(*arguments, 1, compute_32f, default_tensor_op):
             raise RuntimeError(f"cuBLAS's status is {status}")
         return c
 
@@ -138,39 +152,50 @@ def in_torch(name: str, n: int, condition: float) -> Case:
 def in_jax(name: str, n: int) -> Case:
     import jax
     import jax.numpy as jnp
-
-    jax.config.update("jax_default_matmul_precision", "highest")
-    x, *weights = jax.random.normal(jax.random.key(0), (1 + LAYERS, n, n))
+    import numpy as np
 
     def loss(layers: Any, x: Any) -> Any:
         for weight, bias in layers:
             x = jax.nn.gelu(x @ weight + bias)
         return (x**2).mean()
 
-    def train(layers: Any, x: Any) -> Any:
-        gradients = jax.grad(loss)(layers, x)
-        return jax.tree.map(lambda value, slope: value - 1e-3 * slope, layers, gradients)
+    def error(function: Callable[..., Any], found: Any, *inputs: Any) -> float:
+        def compare(found: Any, inputs: Any) -> Any:
+            exact = jax.tree.leaves(function(*jax.tree.map(lambda it: it.astype("f8"), inputs)))
+            wrong = sum(((a - b) ** 2).sum() for a, b in zip(jax.tree.leaves(found), exact))
+            return jnp.sqrt(wrong / sum((it**2).sum() for it in exact))
 
-    def error(function: Callable[..., Any], *inputs: Any) -> float:
-        def flat(values: Any) -> Any:
-            return jnp.concatenate([it.ravel() for it in jax.tree.leaves(values)])
-
-        found = flat(jax.jit(function)(*inputs))
         with jax.enable_x64():
-            exact = flat(jax.jit(function)(*jax.tree.map(lambda it: it.astype("f8"), inputs)))
-            return float(jnp.linalg.norm(found - exact) / jnp.linalg.norm(exact))
+            untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+            return float(jax.jit(compare, compiler_options=untuned)(found, inputs))
 
+    def normal(seed: int) -> Any:
+        return np.random.default_rng(seed).standard_normal((n, n), np.float32)
+
+    # NumPy makes the inputs, as XLA would compile a program for each.
+    with ThreadPoolExecutor() as pool:
+        x, *weights = pool.map(normal, range(2 if name == "jax_product" else 1 + LAYERS))
     if name == "jax_product":
-        y = weights[0]
-        return Case(lambda: x @ y, lambda _: error(jnp.matmul, x, y), jax.block_until_ready)
-    layers = [(weight * (2 / n) ** 0.5, jnp.zeros(n)) for weight in weights]
-    first_error, step = error(jax.grad(loss), layers, x), jax.jit(train)
+        x, y = jax.block_until_ready(jax.device_put([x, *weights]))
+        return Case(lambda: x @ y, lambda c: error(jnp.matmul, c, x, y), jax.block_until_ready)
+
+    @jax.jit  # type: ignore[untyped-decorator]
+    def step(layers: Any, velocity: Any, x: Any) -> Any:
+        """SGD with momentum. After the first step, the velocity is the gradient."""
+        slopes = jax.grad(loss)(layers, x)
+        velocity = jax.tree.map(lambda old, slope: 0.9 * old + slope, velocity, slopes)
+        return jax.tree.map(lambda value, speed: value - 1e-3 * speed, layers, velocity), velocity
+
+    first = [(weight * (2 / n) ** 0.5, np.zeros(n, np.float32)) for weight in weights]
+    at_rest = jax.tree.map(lambda it: np.zeros(it.shape, it.dtype), first)
+    x, first, at_rest = jax.block_until_ready(jax.device_put((x, first, at_rest)))
+    state = [first, at_rest]
 
     def run() -> Any:
-        layers[:] = step(layers, x)
-        return layers
+        state[:] = step(*state, x)
+        return state[1]
 
-    return Case(run, lambda _: first_error, jax.block_until_ready)
+    return Case(run, lambda found: error(jax.grad(loss), found, first, x), jax.block_until_ready)
 
 
 def seconds_of(case: Case, runs: int) -> float:
@@ -193,28 +218,61 @@ def free_memory() -> None:
         torch.cuda.empty_cache()
 
 
+def reply(answer: object = None) -> Any:
+    """Gives the next request."""
+    print(json.dumps(answer), flush=True)
+    return json.loads(sys.stdin.readline() or sys.exit())
+
+
 def serve(name: str, n: int, condition: float) -> None:
-    """Answers a case's requests, up to "forget"."""
+    """Answers "prepare", "start", "check", "warm" and each "time", and returns at "forget"."""
     case = in_jax(name, n) if name.startswith("jax") else in_torch(name, n, condition)
     free_memory()
+    reply()
     before = calls_taken()
     result = case.run()
     case.wait(result)
-    facts = case.check(result), calls_taken() - before
+    reply(calls_taken() - before)
+    found = case.check(result)
     del result
-    free_memory()
-    seconds_of(case, WARM_UP_RUNS - 1)
-    runs = max(1, round(SECONDS / seconds_of(case, 1)))
-    print(json.dumps(facts), flush=True)
-    while json.loads(sys.stdin.readline()) == ["time"]:
-        print(seconds_of(case, runs), flush=True)
+    reply(found)
+    seconds = seconds_of(case, 1)
+    if seconds < SECONDS:
+        seconds = seconds_of(case, 3)
+    request = reply()
+    while request == ["time"]:
+        # The GPU has last served another process, and its switch would show in a short timing.
+        if seconds < 10 * SECONDS:
+            seconds_of(case, 1)
+        request = reply(seconds_of(case, max(1, round(SECONDS / seconds))))
+
+
+def start(cases: list[str]) -> None:
+    """Does the slow part of the first case's work, while the other processes do the same."""
+    if cases[0].startswith("jax"):
+        import jax
+
+        jax.config.update("jax_default_matmul_precision", "highest")
+        jax.devices()
+    else:
+        import torch
+
+        torch.linalg.cholesky(conditioned(64, 10, True))
+        if "gaussian_process" in cases:
+            with contextlib.suppress(ImportError):
+                importlib.import_module("gpytorch")
+    # Each collection would else visit all that was imported.
+    gc.freeze()
 
 
 def main() -> None:
-    while line := sys.stdin.readline():
-        serve(*json.loads(line)[1:])
+    start(sys.argv[1:])
+    request = json.loads(sys.stdin.readline() or sys.exit())
+    while True:
+        if request[0] == "prepare":
+            serve(*request[1:])
         free_memory()
-        print("null", flush=True)
+        request = reply()
 
 
 if __name__ == "__main__":
