@@ -149,9 +149,8 @@ impl GpuMemory {
         self.context.call(|| unsafe {
             cu!(self.context.api, cuMemCreate(&raw mut handle, bytes, &raw const properties, 0))
         })?;
-        let host_node = (kind == PageKind::Host).then_some(properties.location);
         let flags = PAGES_READ_WRITE;
-        Ok(Box::new(GpuPages { memory: self.clone(), handle, bytes, flags, host_node }))
+        Ok(Box::new(GpuPages { memory: self.clone(), handle, bytes, flags }))
     }
 
     pub(super) fn import_pages(
@@ -161,18 +160,14 @@ impl GpuMemory {
     ) -> Result<Box<dyn Pages>> {
         let handle = descriptor::import(&self.context, descriptor)?;
         let flags = PAGES_READ;
-        Ok(Box::new(GpuPages { memory: self.clone(), handle, bytes, flags, host_node: None }))
+        Ok(Box::new(GpuPages { memory: self.clone(), handle, bytes, flags }))
     }
 
-    fn allow(
-        &self,
-        users: impl IntoIterator<Item = Location>,
-        flags: i32,
-        address: u64,
-        bytes: usize,
-    ) -> Result<()> {
-        let list: Vec<_> =
-            users.into_iter().map(|location| PageAccess { location, flags }).collect();
+    fn allow(&self, devices: &[Ordinal], flags: i32, address: u64, bytes: usize) -> Result<()> {
+        let list: Vec<_> = devices
+            .iter()
+            .map(|&device| PageAccess { location: location(device), flags })
+            .collect();
         // SAFETY: the list is as long as it is said to be.
         self.context.call(|| unsafe {
             cu!(self.context.api, cuMemSetAccess(address, bytes, list.as_ptr(), list.len()))
@@ -194,7 +189,7 @@ impl GpuMemory {
         if access.devices.contains(&peer) {
             return Ok(true);
         }
-        let allow = |(&at, &(bytes, flags))| self.allow([location(peer)], flags, at, bytes);
+        let allow = |(&at, &(bytes, flags))| self.allow(&[peer], flags, at, bytes);
         match access.mappings.iter().try_for_each(allow) {
             Err(error)
                 if matches!(error.kind(), ErrorKind::Driver { code: TOO_MANY_PEERS, .. }) =>
@@ -256,13 +251,11 @@ struct GpuPages {
     bytes: usize,
     /// What devices may do with a new mapping.
     flags: i32,
-    /// Where they lie, if on the host.
-    host_node: Option<Location>,
 }
 
 impl Pages for GpuPages {
     fn map(&self, address: Address) -> Result<Box<dyn Send + Sync>> {
-        let Self { memory, handle, bytes, flags, host_node } = self;
+        let Self { memory, handle, bytes, flags } = self;
         let address = address as u64;
         // SAFETY: the driver refuses addresses that are not reserved, or are mapped already.
         memory.context.call(|| unsafe {
@@ -270,9 +263,9 @@ impl Pages for GpuPages {
         })?;
         let mapping = GpuMapping { memory: memory.clone(), address, bytes: *bytes };
         let mut access = memory.access.lock();
-        // The driver may leave a copy between two places on the host to the processor.
-        let users = access.devices.iter().copied().map(location).chain(*host_node);
-        memory.allow(users, *flags, address, *bytes)?;
+        // Pages on the host are not opened to the processor. That would take three times as long, and a
+        // copy between them and other host memory would make its caller wait for the stream.
+        memory.allow(&access.devices, *flags, address, *bytes)?;
         access.mappings.insert(address, (*bytes, *flags));
         Ok(Box::new(mapping))
     }
@@ -282,7 +275,7 @@ impl Pages for GpuPages {
         let address = address as u64;
         let descriptor = descriptor::export(&memory.context, *handle)?;
         let mut access = memory.access.lock();
-        memory.allow(access.devices.iter().copied().map(location), PAGES_READ, address, *bytes)?;
+        memory.allow(&access.devices, PAGES_READ, address, *bytes)?;
         access.mappings.insert(address, (*bytes, PAGES_READ));
         Ok(descriptor)
     }
