@@ -56,6 +56,23 @@ fn each_level_explains_its_part() {
 }
 
 #[test]
+fn a_device_that_stays_full_does_not_flood_the_log() {
+    let child = Child::running(|case| {
+        init_logging();
+        let spill_limit = if case == "spill" { 64 << 20 } else { 0 };
+        let rig = Rig::with(paging().memory_limit(4 << 20).spill_limit(spill_limit));
+        let _filler = rig.stream.alloc::<u8>(4 * MIB).unwrap();
+        let buffers: Vec<_> = (0..20).map(|_| rig.stream.alloc::<u8>(2 * MIB)).collect();
+        assert!(buffers.iter().all(|buffer| buffer.is_ok() == (case == "spill")));
+    });
+    for (case, expected) in [("fail", [5, 0]), ("spill", [0, 5])] {
+        let log = child.run(case, &[("RUST_LOG", "warn")]);
+        let counts = ["will retry", "have spilled"].map(|text| log.matches(text).count());
+        assert_eq!(counts, expected, "{log}");
+    }
+}
+
+#[test]
 fn computing_on_the_cpu_unasked_is_said_once_with_or_without_a_logger() {
     let child = Child::running(|case| {
         if case == "logger" {

@@ -31,6 +31,7 @@ mod state;
 mod usage;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
 use bytesize::ByteSize;
@@ -63,6 +64,8 @@ pub(crate) struct Allocator {
     peak_in_use: Arc<Peak>,
     peak_cached: Arc<Peak>,
     meters: Meters,
+    /// How often a lack of memory has led to a retry, not counting allocations that may spill next.
+    retries: AtomicU64,
     state: Mutex<State>,
     caches: Mutex<BTreeMap<u64, Weak<Cache>>>,
 }
@@ -88,6 +91,7 @@ impl Allocator {
             peak_in_use,
             peak_cached,
             meters,
+            retries: AtomicU64::new(0),
             state: Mutex::new(State::new(context.clone(), sizes, runs, parts)),
             caches: Mutex::default(),
         }

@@ -1,5 +1,9 @@
 //! Giving idle memory back to the driver: when asked to, and when anything finds too little.
 
+use std::sync::atomic::Ordering::Relaxed;
+
+use log::Level;
+
 use super::{Allocator, Tier};
 use crate::context::{Point, Points, count_done, keep_latest};
 use crate::error::{Error, Result};
@@ -11,7 +15,7 @@ impl Allocator {
     #[inline]
     pub(crate) fn with_recovery<R>(&self, mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
         match attempt() {
-            Err(error) if error.is_exhausted() => self.recover(error, attempt),
+            Err(error) if error.is_exhausted() => self.recover(error, attempt, false),
             result => result,
         }
     }
@@ -34,8 +38,23 @@ impl Allocator {
         if error.is_exhausted() { self.out_of_memory(requested).caused_by(error) } else { error }
     }
 
+    /// A loop at the limit retries in every round, so only the first retry is a warning, and then each that
+    /// doubles their number. Spills have a warning of their own.
+    fn log_retry(&self, shortage: &Error, may_spill: bool) {
+        let is_news = !may_spill && (self.retries.fetch_add(1, Relaxed) + 1).is_power_of_two();
+        let level = if is_news { Level::Warn } else { Level::Debug };
+        let device = self.context.id();
+        log::log!(level, "device {device}: {shortage}; emptied the caches, and will retry");
+    }
+
+    /// The retries of [`with_recovery`](Self::with_recovery).
     #[cold]
-    fn recover<R>(&self, mut shortage: Error, mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
+    pub(super) fn recover<R>(
+        &self,
+        mut shortage: Error,
+        mut attempt: impl FnMut() -> Result<R>,
+        may_spill: bool,
+    ) -> Result<R> {
         // Other threads may take and drop memory between a round and its retry.
         let mut earlier = None;
         for _ in 0..4 {
@@ -45,10 +64,7 @@ impl Allocator {
             if earlier.replace(frees) == Some(frees) {
                 break;
             }
-            log::warn!(
-                "device {}: {shortage}; emptied the caches, and will retry",
-                self.context.id()
-            );
+            self.log_retry(&shortage, may_spill);
             // It retries as work ends, since the last of it may be behind a stalled stream.
             let mut points = self.points();
             let mut backoff = Backoff::default();
