@@ -19,7 +19,7 @@ use bytemuck::Pod;
 use bytesize::ByteSize;
 use parking_lot::{Mutex, RwLock};
 
-use super::allocator::{Chunk, Purpose, Tier};
+use super::allocator::{Chunk, Purpose, Spare, Tier};
 use super::buffer::{Block, DeviceBuffer, DeviceSlice, OwnedBlock};
 use super::{Memory, byte_len};
 use crate::backend::{Copy3d, Route};
@@ -87,6 +87,8 @@ struct Prefetched {
     end: Point,
     /// A sleep can discard contents, and no history shows that.
     sleeps: u64,
+    /// Where its offload leaves the pages.
+    spare: Arc<Spare>,
 }
 
 impl<T: Pod> OffloadableBuffer<T> {
@@ -117,6 +119,9 @@ impl<T: Pod> OffloadableBuffer<T> {
     /// Waits for the work that is queued on the buffer, copies its contents to the host, and gives its
     /// pages on the device back. The copy is left out if nothing has written it since its last prefetch.
     ///
+    /// While other buffers are prefetched, the device caches the pages of the last offload for the next prefetch.
+    /// A [trim](crate::Device::trim) gives those back too.
+    ///
     /// The first call makes the pages on the host, which is slow. The buffer keeps them until it is dropped.
     /// This does nothing if it is offloaded already, and is an error on a thread that is capturing. After a
     /// failure it is still on the device.
@@ -139,10 +144,12 @@ impl<T: Pod> OffloadableBuffer<T> {
                 context.with_private_stream(|timeline| self.copy(timeline, Route::Down)?.wait())?;
             }
             block.history().wait(true)?;
-            allocator.replace(block.address, host)?;
-            allocator.trace();
+            let spare = self.prefetched.as_ref().map(|prefetched| &*prefetched.spare);
+            allocator.replace(block.address, host, spare)?;
             drop((replays, sleeps));
+            *self.prefetched = None;
             self.is_offloaded = true;
+            self.block().memory.allocator.trace();
             Ok(())
         })
     }
@@ -167,17 +174,17 @@ impl<T: Pod> OffloadableBuffer<T> {
             context.check_awake()?;
             let replays = block.resource.lock_for_copy(true);
             block.history().wait(true)?;
-            allocator.replace(block.address, pages)?;
+            allocator.replace(block.address, pages, None)?;
             let end = self.copy(&timeline, Route::Up).inspect_err(|_| {
                 // The contents are still on the host. A lost device may have queued the copy.
                 if !context.health.is_lost()
-                    && let Err(error) = allocator.replace(block.address, host)
+                    && let Err(error) = allocator.replace(block.address, host, None)
                 {
                     context.give_up("undo a prefetch", &error);
                 }
             });
             allocator.trace();
-            let prefetched = Prefetched { end: end?, sleeps: *sleeps };
+            let prefetched = Prefetched { end: end?, sleeps: *sleeps, spare: allocator.spare() };
             drop((replays, sleeps));
             *self.prefetched = Some(prefetched);
             self.is_offloaded = false;

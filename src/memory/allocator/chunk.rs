@@ -83,10 +83,13 @@ impl Meters {
     }
 }
 
+/// Pages, and their part in a meter.
+pub(super) type ChargedPages = (Box<dyn Pages>, Charge);
+
 /// It lasts as long as it is mapped anywhere.
 pub(in crate::memory) struct Chunk {
     /// `None` while the device sleeps, unless the chunk stays.
-    pages: Mutex<Option<(Box<dyn Pages>, Charge)>>,
+    pages: Mutex<Option<ChargedPages>>,
     pub(super) bytes: usize,
     pub(super) purpose: Purpose,
     _in_use: Option<Charge>,
@@ -99,7 +102,8 @@ impl Chunk {
         bytes: usize,
         purpose: Purpose,
     ) -> Result<Arc<Self>> {
-        Self::of(meters, bytes, purpose, || context.driver.create_pages(bytes, purpose.kind()))
+        let create = || context.driver.create_pages(bytes, purpose.kind());
+        Self::over(meters.of(purpose).0.charge(bytes, create)?, meters, bytes, purpose)
     }
 
     pub(super) fn import(
@@ -108,21 +112,25 @@ impl Chunk {
         bytes: usize,
         descriptor: &File,
     ) -> Result<Arc<Self>> {
-        Self::of(meters, bytes, Purpose::Received, || {
-            context.driver.import_pages(descriptor, bytes)
-        })
+        let import = || context.driver.import_pages(descriptor, bytes);
+        Self::over(meters.received.charge(bytes, import)?, meters, bytes, Purpose::Received)
     }
 
-    fn of(
+    pub(super) fn over(
+        pages: ChargedPages,
         meters: &Meters,
         bytes: usize,
         purpose: Purpose,
-        get: impl FnOnce() -> Result<Box<dyn Pages>>,
     ) -> Result<Arc<Self>> {
-        let (held, in_use) = meters.of(purpose);
-        let pages = Mutex::new(Some(held.charge(bytes, get)?));
+        let (_, in_use) = meters.of(purpose);
+        let pages = Mutex::new(Some(pages));
         let in_use = in_use.map(|meter| meter.charge(bytes, || Ok(()))).transpose()?;
         Ok(Arc::new(Self { pages, bytes, purpose, _in_use: in_use.map(|((), charge)| charge) }))
+    }
+
+    /// They then count as reserved, and no longer as in use.
+    pub(super) fn into_pages(self) -> Option<ChargedPages> {
+        self.pages.into_inner()
     }
 
     pub(super) fn kind(&self) -> PageKind {

@@ -99,6 +99,7 @@ impl Allocator {
     /// Gives back the pages and segments of the device that are free, and whose work is over.
     pub(super) fn release_idle(&self) -> Result<()> {
         let mut state = self.state.lock();
+        state.spare.release();
         state.sweep_all()?;
         let idle = state
             .take_idle(Tier::Device, u64::MAX, |heap, run| self.backing.note_released(heap, run))?;

@@ -8,7 +8,7 @@ use std::slice;
 use std::sync::Arc;
 
 use super::state::Entry;
-use super::{Allocator, Chunk, Purpose, Tier};
+use super::{Allocator, Chunk, Purpose, Spare, Tier};
 use crate::backend::Address;
 use crate::error::{Error, Result};
 use crate::memory::Memory;
@@ -74,10 +74,24 @@ impl Allocator {
         Chunk::import(&self.context, &self.meters, bytes, descriptor)
     }
 
+    pub(in crate::memory) fn spare(&self) -> Arc<Spare> {
+        self.state.lock().spare.get_or_create(&self.peak_cached)
+    }
+
     /// See [`Runs::replace`](super::runs::Runs::replace). No work may be using the addresses, and no sleep.
-    pub(in crate::memory) fn replace(&self, start: Address, chunk: Arc<Chunk>) -> Result<()> {
+    /// The old pages go to `spare`, if there is one.
+    pub(in crate::memory) fn replace(
+        &self,
+        start: Address,
+        chunk: Arc<Chunk>,
+        spare: Option<&Spare>,
+    ) -> Result<()> {
         let mut state = self.state.lock();
-        let replaced = state.runs.replace(start, chunk);
+        let replaced = state.runs.replace(start, chunk).map(|old| {
+            if let Some(spare) = spare {
+                spare.keep(old);
+            }
+        });
         state.count_dedicated();
         replaced
     }

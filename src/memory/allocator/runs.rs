@@ -59,11 +59,11 @@ impl Runs {
         Ok(())
     }
 
-    /// Puts `chunk` in the place of the one at `start`, which is as long. A failure changes
+    /// Puts `chunk` in the place of the one at `start`, which is as long, and gives that. A failure changes
     /// nothing, or else loses the device.
-    pub(super) fn replace(&mut self, start: Address, chunk: Arc<Chunk>) -> Result<()> {
+    pub(super) fn replace(&mut self, start: Address, chunk: Arc<Chunk>) -> Result<Arc<Chunk>> {
         let old = self.remove(start).chunk.clone().expect("the run has pages");
-        let Err(error) = self.map(start, chunk) else { return Ok(()) };
+        let Err(error) = self.map(start, chunk) else { return Ok(old) };
         match self.map(start, old) {
             Ok(()) => Err(error),
             Err(error) => Err(self.context.health.lose_by("could not put pages back: ", error)),

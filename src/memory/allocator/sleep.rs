@@ -54,7 +54,10 @@ impl Allocator {
 
     /// No work may be using the memory.
     pub(crate) fn release_all(&self) {
-        self.state.lock().runs.release_all();
+        let mut state = self.state.lock();
+        state.spare.release();
+        state.runs.release_all();
+        drop(state);
         self.trace();
     }
 

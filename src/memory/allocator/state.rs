@@ -12,6 +12,7 @@ use super::heap::{Heap, LastUse};
 use super::peak::Part;
 use super::runs::{Run, Runs};
 use super::sizes::{Sizes, Tier};
+use super::spare::WeakSpare;
 use crate::backend::Address;
 use crate::context::{Context, Pending, Point, Points, keep_latest};
 use crate::error::{Error, Result};
@@ -60,6 +61,7 @@ pub(super) struct State {
     pub(super) frees: u64,
     /// While contents are saved or restored no page goes back, and such blocks wait here.
     pub(super) paused: Option<Vec<Freed>>,
+    pub(super) spare: WeakSpare,
     pub(super) runs: Runs,
     pub(super) sizes: Sizes,
     pub(super) context: Arc<Context>,
@@ -84,6 +86,7 @@ impl State {
             allowance: FIRST_ALLOWANCE * sizes.page as u64,
             frees: 0,
             paused: None,
+            spare: WeakSpare::default(),
             runs,
             sizes,
             context,

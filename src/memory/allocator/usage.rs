@@ -29,7 +29,7 @@ impl Allocator {
         let room = reserved.min(self.sizes.limit).saturating_sub(on_device);
         Usage {
             in_use: on_device + state.needed_on_host(),
-            cached: room.min(in_caches + state.kept.get()),
+            cached: room.min(in_caches + state.kept.get() + state.spare.bytes()),
             reserved,
             spilled: self.meters.spilled.now(),
         }

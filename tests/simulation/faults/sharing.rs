@@ -42,6 +42,10 @@ fn offload(first: &Stream, second: &Stream) -> Result<()> {
     (0..3).try_for_each(|_| checked_move(&mut buffer, second, 2.0))?;
     first.fill(&mut buffer, 3.0)?;
     checked_move(&mut buffer, second, 3.0)?;
+    // While another is prefetched, its pages are kept from one move to the next.
+    let mut other = first.device().alloc_offloadable::<f32>(LEN)?;
+    (0..2).try_for_each(|_| checked_move(&mut other, second, 0.0))?;
+    (0..2).try_for_each(|_| checked_move(&mut buffer, second, 3.0))?;
     // It is dropped under its prefetch.
     buffer.prefetch()
 }

@@ -144,6 +144,76 @@ fn a_move_does_not_wait_for_other_work() {
 }
 
 #[test]
+fn copies_of_an_offloaded_buffer_do_not_make_the_caller_wait() {
+    let rig = paged(Config::default());
+    let [mut first, mut second] = [1u32, 2].map(|value| holding(&rig, &[value; 4]));
+    first.offload().unwrap();
+    second.offload().unwrap();
+    let mut pinned = rig.device.alloc_pinned::<u32>(4).unwrap();
+    let gate = Gate::on(&rig.stream);
+    rig.stream.upload_into(&mut first, &[3; 4]).unwrap();
+    rig.stream.copy(&mut second, &first).unwrap();
+    rig.stream.fill(&mut first, 4).unwrap();
+    rig.stream.copy(&mut pinned, &second).unwrap();
+    rig.stream.copy(&mut first, &pinned).unwrap();
+    let download = rig.stream.download(&first).unwrap();
+    gate.open();
+    assert_all(&download.wait().unwrap(), 3);
+}
+
+#[test]
+fn pages_pass_from_an_offload_to_a_prefetch_and_give_way_to_any_need() {
+    let rig = paged(Config::default().memory_limit(8 * PAGE as u64));
+    let [mut held, mut first, mut second] = [1u32, 2, 3].map(|value| {
+        let mut buffer = holding(&rig, &vec![value; LEN]);
+        buffer.offload().unwrap();
+        buffer
+    });
+    held.prefetch().unwrap();
+    let leave_pages = |buffer: &mut OffloadableBuffer<u32>| {
+        buffer.prefetch().unwrap();
+        buffer.offload().unwrap();
+        assert_eq!((pages(&rig), stats(&rig).cached as usize), ([3, 6, 9], 3 * PAGE));
+    };
+    leave_pages(&mut first);
+    second.prefetch().unwrap();
+    assert_eq!((pages(&rig), stats(&rig).cached), ([6, 6, 9], 0));
+    assert_all(&rig.get(&second), 3);
+    assert_all(&rig.get(&first), 2);
+
+    leave_pages(&mut second);
+    assert_all(&rig.get(&rig.device.alloc_offloadable::<u32>(LEN).unwrap()), 0);
+    leave_pages(&mut first);
+    rig.device.sleep().run().unwrap();
+    assert_eq!(reserved(&rig), 0);
+    rig.device.wake().unwrap();
+    leave_pages(&mut first);
+    rig.device.trim().unwrap();
+    assert_eq!(pages(&rig), [3, 3, 9]);
+
+    leave_pages(&mut first);
+    let other = rig.stream.alloc::<u8>(4 * PAGE).unwrap();
+    assert_fails(first.prefetch(), "out of memory");
+    drop(other);
+    rig.device.trim().unwrap();
+    leave_pages(&mut first);
+    let other = rig.stream.alloc::<u8>(5 * PAGE).unwrap();
+    assert_eq!(pages(&rig), [8, 8, 9]);
+    drop(other);
+    rig.device.trim().unwrap();
+
+    // They go with the last buffer that is prefetched.
+    leave_pages(&mut first);
+    held.offload().unwrap();
+    assert_eq!(pages(&rig), [0, 0, 9]);
+    held.prefetch().unwrap();
+    leave_pages(&mut first);
+    drop(held);
+    rig.device.synchronize().unwrap();
+    assert_eq!(pages(&rig), [0, 0, 6]);
+}
+
+#[test]
 fn a_graph_stays_right_while_another_thread_moves_its_buffer() {
     let rig = paged(Config::default());
     let mut counts = holding(&rig, &[0u32; 1000]);

@@ -109,16 +109,28 @@ impl State {
         backed
     }
 
-    /// One new chunk of any size, on the device. Idle pages make room likewise.
+    /// One chunk of any size, on the device: of the spare pages if they fit, or else new. Idle pages make room likewise.
     pub(in crate::memory::allocator) fn create_whole(
         &mut self,
         bytes: usize,
         purpose: Purpose,
     ) -> Result<Arc<Chunk>> {
+        if purpose == Purpose::Dedicated(Tier::Device) && self.spare.bytes() == bytes as u64 {
+            self.admit_dedicated(bytes)?;
+            if let Some(pages) = self.spare.take() {
+                return Chunk::over(pages, &self.runs.meters, bytes, purpose);
+            }
+        }
         self.make_room(bytes, purpose)?;
         self.with_idle_pages(Tier::Device, bytes, |state| {
             Chunk::create(&state.context, &state.runs.meters, bytes, purpose)
         })
+    }
+
+    fn admit_dedicated(&mut self, bytes: usize) -> Result<()> {
+        self.check_limit(bytes)?;
+        self.high_water = self.high_water.max(self.needed() + bytes as u64);
+        Ok(())
     }
 
     fn make_room(&mut self, missing: usize, purpose: Purpose) -> Result<()> {
@@ -126,8 +138,7 @@ impl State {
             return self.make_room_on_host(missing);
         }
         if purpose != Purpose::Heap(Tier::Device) {
-            self.check_limit(missing)?;
-            self.high_water = self.high_water.max(self.needed() + missing as u64);
+            self.admit_dedicated(missing)?;
         }
         let reserved = self.runs.meters.reserved.now() + missing as u64;
         let budget = self.high_water + self.high_water / SPARE_SHARE + self.allowance;
@@ -192,7 +203,9 @@ impl State {
         tier: Tier,
         bytes: u64,
     ) -> Result<u64> {
-        let idle = self.take_idle(tier, bytes, |heap, run| Pages.note_released(heap, run))?;
-        Ok(idle.iter().map(|run| run.bytes as u64).sum())
+        let spare = if tier == Tier::Device && bytes > 0 { self.spare.release() } else { 0 };
+        let rest = bytes.saturating_sub(spare);
+        let idle = self.take_idle(tier, rest, |heap, run| Pages.note_released(heap, run))?;
+        Ok(spare + idle.iter().map(|run| run.bytes as u64).sum::<u64>())
     }
 }
