@@ -32,11 +32,11 @@ pub fn run(device: &Device, report: &Report) -> Result<()> {
     let stream = device.default_stream()?;
     let mut resident = Vec::new();
     let mut layers = Vec::new();
-    for index in 0..LAYERS {
-        let values = Noise(index).take(len);
-        resident.push(stream.upload(&values)?);
+    let weights = Noise(0).take_many(LAYERS, len);
+    for values in (0..LAYERS).map(|index| weights.get(index)) {
+        resident.push(stream.upload(values)?);
         let mut layer = limited.device().alloc_offloadable(len)?;
-        limited.upload_into(&mut layer, &values)?;
+        limited.upload_into(&mut layer, values)?;
         layer.offload()?;
         layers.push(layer);
     }
@@ -62,7 +62,7 @@ pub fn run(device: &Device, report: &Report) -> Result<()> {
                 pass(&stream, &mut |x| resident.iter().try_for_each(|layer| x.apply(layer)))
             })
             .enter("copying alone", || time(&mut upload))
-            .run(5)?;
+            .run(3)?;
         let outputs = outputs.into_inner();
         ensure!(outputs[0].iter().any(|value| value.is_normal()), "the output has vanished");
         ensure!(outputs.iter().all(|output| *output == outputs[0]), "the outputs differ");

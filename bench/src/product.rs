@@ -8,6 +8,8 @@ use gpu_device_manager::{DeviceSlice, Stream, kernel};
 
 /// A prime, so that no matrix's rows repeat.
 const PERIOD: usize = 1_000_003;
+/// How far apart the sequences of neighbouring seeds start.
+const SEED_STEP: usize = 77_773;
 
 static NOISE: LazyLock<Vec<f32>> = LazyLock::new(|| {
     let mut random = fastrand::Rng::with_seed(1);
@@ -20,7 +22,7 @@ pub struct Noise(pub usize);
 
 impl Noise {
     fn at(self, index: usize) -> f32 {
-        NOISE[(self.0 * 77_773 + index) % PERIOD]
+        NOISE[(self.0 * SEED_STEP + index) % PERIOD]
     }
 
     pub fn take(self, len: usize) -> Vec<f32> {
@@ -30,6 +32,26 @@ impl Noise {
             values.extend_from_within(..PERIOD.min(len - values.len()));
         }
         values
+    }
+
+    /// The first `len` values of `count` seeds from this one on. They overlap, so this costs as much as one.
+    pub fn take_many(self, count: usize, len: usize) -> Overlapping {
+        Overlapping { values: self.take(len + count * SEED_STEP), len }
+    }
+}
+
+pub struct Overlapping {
+    values: Vec<f32>,
+    len: usize,
+}
+
+impl Overlapping {
+    pub fn scale(&mut self, factor: f32) {
+        self.values.iter_mut().for_each(|value| *value *= factor);
+    }
+
+    pub fn get(&self, index: usize) -> &[f32] {
+        &self.values[index * SEED_STEP..][..self.len]
     }
 }
 

@@ -26,10 +26,9 @@ impl Training {
         let manager = GpuDeviceManager::new(config);
         let stream = manager.device(0)?.default_stream()?;
         let scale = (3.0 / width as f32).sqrt();
-        let layer = |index| {
-            let values = Noise(index).take(width * width);
-            stream.upload(&values.iter().map(|value| value * scale).collect::<Vec<_>>())
-        };
+        let mut values = Noise(0).take_many(LAYERS, width * width);
+        values.scale(scale);
+        let layer = |index| stream.upload(values.get(index));
         let weights = (0..LAYERS).map(layer).collect::<Result<_, _>>()?;
         let input = stream.upload(&Noise(LAYERS).take(width * width))?;
         Ok(Self { stream, input, weights, width, _manager: manager })
@@ -78,19 +77,18 @@ pub fn run(device: &Device, report: &Report) -> Result<()> {
     let limit = needed * 4 / 5;
     let mut limited = Training::new(config.memory_limit(limit).spill_limit(limit), width)?;
     let first = time(|| limited.step())?;
+    report.note(&format!("the first step took {first:.2} s"))?;
+    // Both are warm from their first steps.
     let results = Race::new()
         .enter(US, || time(|| limited.step()))
         .enter("us without a limit", || time(|| free.step()))
-        .run(7)?;
+        .run_cold(3)?;
     for (ours, expected) in limited.weights.iter().zip(&free.weights) {
         let ours = limited.stream.download(ours)?.wait()?;
         ensure!(*ours == *free.stream.download(expected)?.wait()?, "the weights differ");
     }
     let spilled = limited.stream.device().stats()?.peak_spilled;
     ensure!(spilled > 0, "nothing has spilled");
-    report.note(&format!(
-        "{} have spilled, and the first step took {first:.2} s",
-        ByteSize(spilled)
-    ))?;
+    report.note(&format!("{} have spilled", ByteSize(spilled)))?;
     report.case(&format!("a step that needs {}", ByteSize(needed)), Unit::Milliseconds, &results)
 }
