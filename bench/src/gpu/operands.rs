@@ -107,6 +107,7 @@ pub fn hostile() -> impl Iterator<Item = Result<Product>> {
         ("outlier columns", outliers, plain),
         ("1% non-zeros", sparse, sparse),
         ("exponents over ±60", wide, wide),
+        ("softmax rows by softmax columns", softmax, softmax),
         ("softmax rows by 1% non-zeros", softmax, sparse),
         ("exponents over ±60 by the identity", wide, identity),
         ("the whole range", whole, plain),

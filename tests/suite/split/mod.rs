@@ -16,9 +16,10 @@ use crate::common::*;
 use crate::reference::{Case, Place};
 
 /// Odd sizes that between them take every kernel, as a test below makes sure.
-const PATHS: [[usize; 3]; 6] = [
+const PATHS: [[usize; 3]; 7] = [
     [1283, 1411, 777],
     [767, 765, 771],
+    [20_011, 125, 108],
     [61, 4099, 1027],
     [8195, 31, 515],
     [15, 4101, 1025],
@@ -43,7 +44,7 @@ fn splitting() -> Config {
 fn on_every_path(mut test: impl FnMut(&Rig, [usize; 3])) {
     for is_portable in [false, true] {
         let rig = Rig::with(splitting().split_portable(is_portable));
-        let paths = if is_portable { &PATHS[2..] } else { &PATHS };
+        let paths = if is_portable { &PATHS[3..] } else { &PATHS };
         paths.iter().for_each(|&sizes| test(&rig, sized(&rig, sizes)));
     }
 }
@@ -57,11 +58,17 @@ fn the_sizes_of_these_tests_take_every_kernel() {
     let log = child.run("", &[("RUST_LOG", "debug")]);
     let ampere =
         ["Ampere, width: 16", "Ampere, width: 32", "Ampere, width: 64", "b: true", "b: false"];
-    let hopper =
-        ["Packed", "Hopper, width: 16", "Hopper, width: 32", "Hopper, width: 64", "width: 128"];
+    let hopper = [
+        "Packed",
+        "Hopper, width: 16",
+        "Hopper, width: 32",
+        "Hopper, width: 64",
+        "width: 128",
+        "Some(Persistence",
+    ];
     let expected = match Rig::new().device.properties().compute_capability {
         _ if backend() == Backend::Hip => vec!["computed in full"],
-        (9, 0) => [ampere, hopper].concat(),
+        (9, 0) => [&ampere[..], &hopper].concat(),
         (8, 0) => ampere.to_vec(),
         _ => vec!["computed in full"],
     };
@@ -113,7 +120,7 @@ fn random_shapes_and_batches_are_right() {
     }
 }
 
-/// On 132 multiprocessors the last rows or columns of these go to the fused product.
+/// On 132 multiprocessors the last rows or columns of these are sliced along k.
 #[test]
 fn a_result_of_little_more_than_a_wave_of_tiles_is_right_in_both_parts() {
     let (rig, mut random) = (Rig::with(splitting()), Rng::with_seed(8));

@@ -73,7 +73,10 @@ fn is_packed(rig: &Rig) -> bool {
 
 #[test]
 fn how_much_memory_is_free_changes_no_bit() {
-    for (sizes, is_symmetric) in [([1408, 1400, 9000], false), ([1925, 1925, 9000], true)] {
+    // The last rows of the second are sliced along k.
+    let cases =
+        [([1408, 1400, 9000], false), ([3070, 765, 8190], false), ([1925, 1925, 9000], true)];
+    for (sizes, is_symmetric) in cases {
         let [plenty, little] = [1 << 30, 48 * MIB].map(|room| {
             let sizes @ [m, n, k] = sized(&Rig::new(), sizes);
             let len = m.max(n) * k + 4;

@@ -28,7 +28,7 @@ fn ordinary_inputs_are_as_accurate_as_in_full() {
 #[test]
 fn hostile_values_stay_within_the_bound() {
     type Entry = fn(&mut Rng, usize, usize, usize) -> f32;
-    let cases: [(&str, Entry); 18] = [
+    let cases: [(&str, Entry); 20] = [
         ("the whole range", |random, _, _, _| power(random, -149..127)),
         ("a wide range without overflow", |random, _, _, _| power(random, -60..55)),
         ("lines of very different sizes", |random, _, line, _| {
@@ -67,6 +67,11 @@ fn hostile_values_stay_within_the_bound() {
             0 => (15.0 * normal(random) - 50.0).exp(),
             _ if random.u8(..100) == 0 => normal(random),
             _ => 0.0,
+        }),
+        ("softmax rows by softmax columns", |random, _, _, _| (15.0 * normal(random) - 50.0).exp()),
+        ("softmax lines in some tiles only", |random, _, line, _| match line / 128 % 3 {
+            1 => (15.0 * normal(random) - 50.0).exp(),
+            _ => normal(random),
         }),
         ("entries at the edge of what the halves hold", |random, operand, line, at| {
             match (operand, at) {

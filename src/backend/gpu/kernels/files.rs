@@ -10,6 +10,7 @@ macro_rules! files {
 pub(super) const FILES: &[(&str, &str)] = files! {
     ".": "activation.cuh", "conversion.cu", "copy.cu", "elements.cuh", "epilogue.cu", "group.cu",
         "passes.cu";
-    "split": "arithmetic.cuh", "barrier.cuh", "common.cuh", "fused.cu", "halves.cuh", "pack.cuh",
-        "packed.cu", "result.cuh", "stage.cuh", "survey.cuh", "sweep.cuh", "wgmma.cuh";
+    "split": "arithmetic.cuh", "attempt.cuh", "barrier.cuh", "common.cuh", "drain.cuh", "fused.cu",
+        "halves.cuh", "pack.cuh", "packed.cu", "persistent.cu", "result.cuh", "schedule.cuh",
+        "slices.cuh", "span.cuh", "stage.cuh", "survey.cuh", "sweep.cuh", "trust.cuh", "wgmma.cuh";
 };

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 use super::Launcher;
 use super::arguments::Operand;
 use super::part::Part;
-use super::variant::{Instructions, TILE, Variant, WIDE_PITCH};
+use super::variant::{Instructions, PERSISTENT_PARTS, TILE, Variant, WIDE_PITCH};
 use crate::backend::gpu::kernels::Loaded;
 use crate::backend::gpu::vendor::driver::TensorMap;
 use crate::backend::{Address, GemmShape, Grid};
@@ -14,13 +14,24 @@ use crate::error::Result;
 /// The entries of k in a stage.
 pub(super) const BLOCK: usize = 32;
 const THREADS: u32 = 512;
+/// The persistent product has this many more.
+const STORERS: u32 = 128;
+/// The most that one of its thread blocks takes.
+pub(super) const MOST_TILES: usize = 512;
+/// Longer runs of tiles save next to nothing more.
+const LONGEST_RUN: usize = 32;
 pub(super) const MIRRORED: &[(&str, usize)] = &[
     ("sizeof(Source)", size_of::<Source>()),
     ("sizeof(Work)", size_of::<Work>()),
     ("sizeof(Maps)", size_of::<[TensorMap; 2]>()),
     ("sizeof(WideStage)", BLOCK * WIDE_PITCH * size_of::<f32>()),
     ("BLOCK", BLOCK),
-    ("THREADS", THREADS as usize),
+    ("THREADS - PERSISTENT * STORERS", THREADS as usize),
+];
+pub(super) const MIRRORED_IF_PERSISTENT: &[(&str, usize)] = &[
+    ("STORERS", STORERS as usize),
+    ("Handover::MOST_TILES", MOST_TILES),
+    ("AHEAD", PERSISTENT_PARTS),
 ];
 /// The second-level cache of a Hopper GPU.
 const CACHE_BYTES: usize = 50 << 20;
@@ -36,6 +47,16 @@ pub(super) struct Fused {
     pub(super) ranks: usize,
     /// and among this many clusters.
     pub(super) clusters: usize,
+    /// Or k is not divided, and each thread block takes many tiles.
+    pub(super) persistence: Option<Persistence>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Persistence {
+    /// A thread block stays on each.
+    pub(super) processors: usize,
+    /// It takes this many neighbours along the wide operand one after another.
+    pub(super) run: usize,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -56,7 +77,7 @@ struct Work {
     tiles: [u32; 2],
     k: u32,
     batch: u32,
-    slice_depth: u32,
+    slice_depth_or_run: u32,
     ranks: u32,
     clusters: u32,
     wide_is_b: u32,
@@ -64,7 +85,11 @@ struct Work {
 
 impl Fused {
     pub(super) fn variant(&self) -> Variant {
-        Variant::Fused { instructions: self.instructions, width: self.width }
+        let Self { instructions, width, .. } = *self;
+        match self.persistence {
+            Some(_) => Variant::Persistent { width },
+            None => Variant::Fused { instructions, width },
+        }
     }
 
     /// Along the wide operand, and along the narrow one.
@@ -82,6 +107,34 @@ impl Fused {
     /// The blocks of k that a thread block takes.
     pub(super) fn slice_blocks(&self, shape: &GemmShape) -> usize {
         shape.k.div_ceil(BLOCK).div_ceil(self.ranks * self.clusters)
+    }
+
+    /// The grid.
+    pub(super) fn blocks(&self, shape: &GemmShape) -> [usize; 3] {
+        let of_matrix: usize = self.runs(shape).iter().product();
+        let Some(Persistence { processors, run }) = self.persistence else {
+            return [of_matrix * self.ranks, self.clusters, shape.batch];
+        };
+        let runs = of_matrix * shape.batch;
+        [runs.div_ceil(MOST_TILES / run).next_multiple_of(processors).min(runs), 1, 1]
+    }
+
+    /// As [`Self::tiles`], with each run of the persistent product counted as one.
+    pub(super) fn runs(&self, shape: &GemmShape) -> [usize; 2] {
+        let [wide, narrow] = self.tiles(shape);
+        [wide.div_ceil(self.persistence.map_or(1, |it| it.run)), narrow]
+    }
+
+    /// The ways to compute the same tiles persistently. A run needs each tile to find its parts in the same places.
+    pub(super) fn persistent(
+        self,
+        shape: &GemmShape,
+        processors: usize,
+    ) -> impl Iterator<Item = Self> {
+        let has_runs = PERSISTENT_PARTS.is_multiple_of(self.slice_blocks(shape));
+        let longest = if has_runs { self.tiles(shape)[0].min(LONGEST_RUN) } else { 1 };
+        (1..=longest)
+            .map(move |run| Self { persistence: Some(Persistence { processors, run }), ..self })
     }
 
     /// For the subtotals of the clusters.
@@ -104,8 +157,7 @@ impl Fused {
         scratch: Address,
     ) -> Result<()> {
         let shape @ GemmShape { m, n, batch, .. } = part.shape();
-        let [wide, narrow] = self.tiles(&shape);
-        let blocks = [wide * narrow * self.ranks, self.clusters, batch].map(|count| count as u32);
+        let blocks = self.blocks(&shape).map(|count| count as u32);
         // SAFETY: the caller vouches for the memory. The subtotals are written before they are read.
         unsafe {
             let work = self.launch(launcher, program, self.variant(), blocks, part, scratch)?;
@@ -123,26 +175,26 @@ impl Fused {
         }
     }
 
-    /// Computes the half tiles that the packed product has listed at `doubts`, with `blocks` thread blocks.
+    /// Computes those of the part's `tiles` that the packed product has listed at `doubts`.
     ///
     /// # Safety
     /// As for [`Split::run`](super::Split::run), with the program of [`Variant::Redo`].
     pub(super) unsafe fn redo(
         launcher: &Launcher<'_>,
         program: &Loaded,
-        blocks: u32,
+        tiles: usize,
+        processors: usize,
         part: &Part<'_>,
         doubts: Address,
     ) -> Result<()> {
-        let halves = Self {
-            instructions: Instructions::Hopper,
-            width: TILE / 2,
-            wide_is_b: true,
-            ranks: 1,
-            clusters: 1,
-        };
+        // A single doubt holds the stream up for as long as its tile takes, so two thread blocks share each.
+        let ranks = part.depth.len().div_ceil(BLOCK).min(2).min(processors);
+        let (instructions, width) = Variant::Redo.instructions_and_width();
+        let plan =
+            Self { instructions, width, wide_is_b: true, ranks, clusters: 1, persistence: None };
+        let blocks = (tiles.min(processors / ranks) * ranks) as u32;
         // SAFETY: as above.
-        unsafe { halves.launch(launcher, program, Variant::Redo, [blocks, 1, 1], part, doubts) }
+        unsafe { plan.launch(launcher, program, Variant::Redo, [blocks, 1, 1], part, doubts) }
             .map(drop)
     }
 
@@ -166,16 +218,20 @@ impl Fused {
         let work = Work {
             sources: [wide.0, narrow.0],
             scratch,
-            tiles: self.tiles(shape).map(|count| count as u32),
+            tiles: self.runs(shape).map(|count| count as u32),
             k: shape.k as u32,
             batch: shape.batch as u32,
-            slice_depth: (self.slice_blocks(shape) * BLOCK) as u32,
+            slice_depth_or_run: self
+                .persistence
+                .map_or(self.slice_blocks(shape) * BLOCK, |it| it.run)
+                as u32,
             ranks: self.ranks as u32,
             clusters: self.clusters as u32,
             wide_is_b: self.wide_is_b.into(),
         };
+        let threads = THREADS + if self.persistence.is_some() { STORERS } else { 0 };
         let grid =
-            Grid::new(blocks, [THREADS, 1, 1]).with_shared_memory(variant.shared_bytes() as u32);
+            Grid::new(blocks, [threads, 1, 1]).with_shared_memory(variant.shared_bytes() as u32);
         let output = part.output();
         let maps = [wide.1, narrow.1];
         let arguments = [bytes_of(&work), bytes_of(&output), bytes_of(&maps)];

@@ -4,13 +4,13 @@
 //! whose kernels are in `kernels/split/`.
 
 mod arguments;
-mod cut;
 mod fused;
 mod packed;
 mod panels;
 mod part;
 mod plan;
 mod programs;
+mod tail;
 mod variant;
 
 use std::ops::RangeInclusive;
@@ -141,11 +141,6 @@ impl Split {
             match plan {
                 Plan::Fused(fused) => fused.run(&launcher, &programs[0], &whole, scratch.address),
                 Plan::Packed(packed) => packed.run(&launcher, programs, &whole, scratch),
-                Plan::Both(packed, cut, fused) => {
-                    let [first, rest] = cut.parts(call);
-                    packed.run(&launcher, programs, &first, scratch)?;
-                    fused.run(&launcher, &programs[2], &rest, scratch.address)
-                }
             }
         }
     }

@@ -8,9 +8,10 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 use super::Launcher;
 use super::arguments::Operand;
 use super::fused::Fused;
-use super::panels::{BLOCK, DOUBT_BYTES, LINE_INFO_BYTES, Panels};
+use super::panels::{BLOCK, COUNTS_BYTES, DOUBT_BYTES, LINE_INFO_BYTES, Panels};
 use super::part::Part;
-use super::variant::{TILE, Variant};
+use super::tail::{MOST_SLICED, SLICE_BYTES, Schedule};
+use super::variant::{MOST_RANKS, TILE, Variant, resident_clusters};
 use crate::backend::gpu::kernels::Loaded;
 use crate::backend::{Address, GemmCall, GemmShape, Grid, RawAccess};
 use crate::error::Result;
@@ -18,17 +19,24 @@ use crate::error::Result;
 // As in the CUDA files.
 const GROUP: usize = 32;
 const SPAN: usize = 512;
-const MOST_RANKS: usize = 8;
 const PACK_THREADS: u32 = 256;
-const PRODUCT_THREADS: u32 = 384;
+const PACK_SHARED_BYTES: usize = 73 << 10;
+/// The thread blocks of the pass that fit on a multiprocessor.
+const PASSES_AT_ONCE: usize = 2;
+const PRODUCT_THREADS: u32 = 512;
 pub(super) const MIRRORED: &[(&str, usize)] = &[
     ("sizeof(Packed)", size_of::<Halves>()),
     ("sizeof(LineInfo)", LINE_INFO_BYTES),
     ("sizeof(Doubt)", DOUBT_BYTES),
-    ("sizeof(Doubts)", 3 * DOUBT_BYTES),
+    ("sizeof(Doubts)", COUNTS_BYTES + DOUBT_BYTES),
+    ("sizeof(Schedule)", size_of::<Schedule>()),
+    ("sizeof(Sums)", SLICE_BYTES),
+    ("Doubts::MOST_SLICED", MOST_SLICED),
     ("BLOCK", BLOCK),
     ("GROUP", GROUP),
     ("SPAN", SPAN),
+    ("MOST_RANKS", MOST_RANKS),
+    ("PACK_SHARED_BYTES", PACK_SHARED_BYTES),
     ("PACK_THREADS", PACK_THREADS as usize),
     ("PRODUCT_THREADS", PRODUCT_THREADS as usize),
 ];
@@ -95,7 +103,7 @@ impl Packed {
         launcher: &Launcher<'_>,
         programs: &[Arc<Loaded>],
         part: &Part<'_>,
-        [a_halves, b_halves, a_info, b_info, doubts, _]: [Address; 6],
+        [a_halves, b_halves, a_info, b_info, slices, doubts, _]: [Address; 7],
         held: &mut [Operand; 2],
     ) -> Result<()> {
         let is_on_diagonal = self.is_symmetric && part.rows == part.columns;
@@ -112,14 +120,24 @@ impl Packed {
         let b = if is_on_diagonal { a } else { b };
 
         let k = part.depth.len();
-        let ranks = k.div_ceil(SPAN).min(MOST_RANKS);
+        let blocks = k.div_ceil(BLOCK);
+        let span_blocks = match k.div_ceil(SPAN) {
+            spans @ ..=MOST_RANKS => blocks.div_ceil(spans),
+            spans => blocks.div_ceil(spans.next_multiple_of(MOST_RANKS)),
+        };
+        let ranks = blocks.div_ceil(span_blocks).min(MOST_RANKS);
         // The pass also clears the list of doubts, so it runs even with nothing to pack.
         let groups: usize = new.iter().map(|halves| halves.operand.lines.div_ceil(GROUP)).sum();
-        let pass = Grid::new([(groups.max(1) * ranks) as u32, 1, 1], [PACK_THREADS, 1, 1]);
+        let groups = groups.max(1);
+        let turns = groups.div_ceil(PASSES_AT_ONCE * resident_clusters(self.processors, ranks));
+        let pass = Grid::new([(groups.div_ceil(turns) * ranks) as u32, 1, 1], [PACK_THREADS, 1, 1])
+            .with_shared_memory(PACK_SHARED_BYTES as u32);
         let tiles = tiles([part.rows.len(), part.columns.len()], is_on_diagonal);
-        let blocks = |pieces: usize| pieces.min(self.processors) as u32;
-        let product = Grid::new([blocks(tiles), 1, 1], [PRODUCT_THREADS, 1, 1])
-            .with_shared_memory(Variant::Packed.shared_bytes() as u32);
+        let schedule =
+            Schedule::new(part, self.panels.tail, blocks, is_on_diagonal, self.processors);
+        let product =
+            Grid::new([schedule.count.min(self.processors as u32), 1, 1], [PRODUCT_THREADS, 1, 1])
+                .with_shared_memory(Variant::Packed.shared_bytes() as u32);
         let [pack, multiply] = [0, 1].map(|at| &*programs[0].functions[at]);
         let [a, b, new_a, new_b] = [&a, &b, &new[0], &new[1]].map(bytes_of);
         let [k, list] = [&k, &doubts].map(bytes_of);
@@ -129,10 +147,15 @@ impl Packed {
                 pack,
                 pass,
                 ranks,
-                [new_a, new_b, k, list, bytes_of(&(ranks as u32))],
+                [new_a, new_b, k, list, bytes_of(&(ranks as u32)), bytes_of(&(span_blocks as u32))],
             )?;
-            launcher.launch(multiply, product, 1, [a, b, k, bytes_of(&part.output()), list])?;
-            Fused::redo(launcher, &programs[1], blocks(2 * tiles), part, doubts)
+            launcher.launch(
+                multiply,
+                product,
+                1,
+                [a, b, k, bytes_of(&part.output()), bytes_of(&schedule), list, bytes_of(&slices)],
+            )?;
+            Fused::redo(launcher, &programs[1], tiles, self.processors, part, doubts)
         }
     }
 }

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::part::Part;
+use super::tail::{MOST_SLICED, SLICE_BYTES, Tail};
 use super::variant::TILE;
 use crate::backend::GemmShape;
 
@@ -13,13 +14,15 @@ use crate::backend::GemmShape;
 pub(super) const BLOCK: usize = 64;
 pub(super) const LINE_INFO_BYTES: usize = 8;
 pub(super) const DOUBT_BYTES: usize = 8;
+/// What comes before the list of doubts.
+pub(super) const COUNTS_BYTES: usize = 16 + MOST_SLICED * size_of::<u32>();
 
 /// This leaves the allocator room to round up, below 512 MiB.
 pub(super) const MOST_BYTES: usize = 480 << 20;
 /// One tile's lines of this depth take less than cuBLAS's workspace of 32 MiB.
 const MOST_DEPTH: usize = 500 * BLOCK;
 /// What is set aside for the list of doubts, which is enough for a million tiles.
-const LIST_BYTES: usize = 16 << 20;
+const LIST_BYTES: usize = 8 << 20;
 
 /// The most rows of A, columns of B and entries of k that are packed at once. Each that is less than the
 /// product's own is made of whole tiles, or whole blocks.
@@ -28,6 +31,8 @@ pub(super) struct Panels {
     pub(super) rows: usize,
     pub(super) columns: usize,
     pub(super) depth: usize,
+    /// The sums of its slices take scratch memory too.
+    pub(super) tail: Option<Tail>,
 }
 
 impl Panels {
@@ -40,7 +45,7 @@ impl Panels {
         let mut found = Vec::new();
         loop {
             let depth = k.div_ceil(count).next_multiple_of(BLOCK);
-            let all_lines = Self { rows: m, columns: n, depth };
+            let all_lines = Self { rows: m, columns: n, depth, tail: None };
             if fits(&all_lines) {
                 found.push(all_lines);
                 return found;
@@ -53,7 +58,7 @@ impl Panels {
                     let for_a = (tiles * share / SHARES).clamp(1, down.min(tiles - 1));
                     let for_b = across.min(tiles - for_a);
                     let for_a = down.min(tiles - for_b);
-                    Self { rows: m.min(for_a * TILE), columns: n.min(for_b * TILE), depth }
+                    Self { rows: m.min(for_a * TILE), columns: n.min(for_b * TILE), ..all_lines }
                 });
                 found.extend(shared.filter(fits));
             }
@@ -74,11 +79,12 @@ impl Panels {
     }
 
     pub(super) fn bytes(&self, shape: &GemmShape, is_symmetric: bool) -> usize {
-        self.offsets(shape, is_symmetric)[5]
+        self.offsets(shape, is_symmetric)[6]
     }
 
-    /// Where in scratch memory the halves of A and of B start, their lines' information, the doubts, and the end.
-    pub(super) fn offsets(&self, shape: &GemmShape, is_symmetric: bool) -> [usize; 6] {
+    /// Where in scratch memory the halves of A and of B start, their lines' information, the slices,
+    /// the doubts, and the end.
+    pub(super) fn offsets(&self, shape: &GemmShape, is_symmetric: bool) -> [usize; 7] {
         let rows = self.rows.min(shape.m);
         let columns = self.columns.min(shape.n);
         let has_b = !is_symmetric || rows < shape.m;
@@ -87,11 +93,14 @@ impl Panels {
         let [a_info, b_info] = lines.map(|lines| lines * LINE_INFO_BYTES);
         let widest = if is_symmetric { rows.max(columns) } else { columns };
         let tiles = rows.div_ceil(TILE) * widest.div_ceil(TILE);
+        let slices = self.tail.map_or(0, |tail| tail.tiles(shape).min(tiles) * tail.slices);
         let mut end = 0;
-        [0, a, b, a_info, b_info, (2 + 2 * tiles) * DOUBT_BYTES].map(|bytes| {
-            end += bytes;
-            end
-        })
+        [0, a, b, a_info, b_info, slices * SLICE_BYTES, COUNTS_BYTES + tiles * DOUBT_BYTES].map(
+            |bytes| {
+                end += bytes;
+                end
+            },
+        )
     }
 
     /// By depth, then by rows, then by columns. In a symmetric product, some rows end with the square

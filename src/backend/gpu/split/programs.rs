@@ -1,7 +1,7 @@
 //! The programs that the files in `kernels/split/` make. Each is compiled when a product first needs it.
 
 use super::arguments::{Operand, Output};
-use super::variant::{Instructions, LINE_BYTES, TILE, Variant};
+use super::variant::{Instructions, LINE_BYTES, PERSISTENT_WIDTHS, TILE, Variant};
 use super::{fused, packed};
 use crate::backend::gpu::kernels::Program;
 use crate::error::Result;
@@ -29,7 +29,8 @@ impl Variant {
             instructions.widths().iter().map(move |&width| Self::Fused { instructions, width })
         };
         let both = [Instructions::Hopper, Instructions::Ampere];
-        both.into_iter().flat_map(fused).chain([Self::Packed, Self::Redo])
+        let persistent = PERSISTENT_WIDTHS.map(|width| Self::Persistent { width });
+        both.into_iter().flat_map(fused).chain(persistent).chain([Self::Packed, Self::Redo])
     }
 
     pub(super) fn with_program<R>(self, use_it: impl FnOnce(&Program<'_>) -> R) -> R {
@@ -46,16 +47,23 @@ impl Variant {
         let mut options = vec!["-std=c++17", "-default-device"];
         options.extend(is_hopper.then_some("-arch=sm_90a"));
         options.extend(defines.iter().map(String::as_str));
-        let (file, functions, mirrored) = match self {
-            Self::Packed => ("packed.cu", ["pack", "packed"], packed::MIRRORED),
-            _ => ("fused.cu", ["fused", "total"], fused::MIRRORED),
+        let (file, functions, mirrored): (_, &[&str], &[_]) = match self {
+            Self::Packed => ("packed.cu", &["pack", "packed"], &[packed::MIRRORED]),
+            Self::Persistent { .. } => (
+                "persistent.cu",
+                &["persistent"],
+                &[fused::MIRRORED, fused::MIRRORED_IF_PERSISTENT],
+            ),
+            Self::Fused { .. } | Self::Redo => {
+                ("fused.cu", &["fused", "total"], &[fused::MIRRORED])
+            }
         };
         use_it(&Program {
             name: format!("split products, {self:?}").into(),
             file,
             options: &options,
-            functions: &functions,
-            mirrored: &[MIRRORED, mirrored].concat(),
+            functions,
+            mirrored: &[MIRRORED, &mirrored.concat()].concat(),
             consequence: "split products are computed in full",
         })
     }

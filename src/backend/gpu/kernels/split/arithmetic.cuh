@@ -39,6 +39,14 @@ struct ThreeTf32 {
         lo = __float_as_uint(fmaf(x, SCALE, -high));
     }
 
+    __device__ static void prepare(Fragments& entries) {
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            unsigned& hi = entries.hi[i / 4][i % 4];
+            split(__uint_as_float(hi), hi, entries.lo[i / 4][i % 4]);
+        }
+    }
+
     // Tensor cores truncate as they add. So the small terms go first, and ordinary f32 adds the blocks up.
 #if HOPPER
     __device__ void multiply(Fragments& a, const Parts& b) {
@@ -135,17 +143,23 @@ struct Float64 {
 #endif
     }
 
+    // The wide entries become f64 only as they are needed, since the sums take most registers.
+    __device__ static void prepare(Fragments&) {}
+
     __device__ void multiply(Fragments& a, const Parts& b) {
+#pragma unroll 1
+        for (int half = 0; half < 2; half++) {
+            double left[2][4];
 #pragma unroll
-        for (int i = 0; i < WIDTH / 4; i++) {
-            int half = i / (WIDTH / 8), eight = i % (WIDTH / 8);
-            unsigned hi[4], lo[4];
-            b.fragments(eight, half, hi, lo);
+            for (int i = 0; i < 8; i++)
+                left[i / 4][i % 4] = __uint_as_float(half ? a.hi[2 + i / 4][i % 4] : a.hi[i / 4][i % 4]);
 #pragma unroll
-            for (int j = 0; j < 2; j++) {
-                auto left = [&](int at) { return __hiloint2double(a.hi[half * 2 + j][at], a.lo[half * 2 + j][at]); };
-                auto right = [&](int at) { return __hiloint2double(hi[j * 2 + at], lo[j * 2 + at]); };
-                mma(&sums[eight * 4], {left(0), left(1), left(2), left(3)}, {right(0), right(1)});
+            for (int eight = 0; eight < WIDTH / 8; eight++) {
+                unsigned hi[4], lo[4];
+                b.fragments(eight, half, hi, lo);
+                auto right = [&](int at) { return __hiloint2double(hi[at], lo[at]); };
+#pragma unroll
+                for (int j = 0; j < 2; j++) mma(&sums[eight * 4], left[j], {right(2 * j), right(2 * j + 1)});
             }
         }
     }

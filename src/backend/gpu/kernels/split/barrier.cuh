@@ -57,6 +57,10 @@ template <int LENGTH> struct Ring {
     __device__ void advance() {
         if (++stage == LENGTH) stage = 0, parity ^= 1;
     }
+
+    __device__ Ring behind(int stages) const {
+        return stage >= stages ? Ring{stage - stages, parity} : Ring{stage - stages + LENGTH, parity ^ 1};
+    }
 };
 
 // Orders this thread's writes to shared memory before the bulk copies and wgmma that follow a barrier.
@@ -64,6 +68,21 @@ __device__ void fence_async() {
 #if HOPPER
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
+}
+
+template <int RUN> __device__ void copy_or_clear(unsigned to, const float* from, bool is_inside) {
+    if (RUN == 4) {
+        asm volatile(
+            "{ .reg .pred clear; setp.eq.u32 clear, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, clear; }" ::"r"(
+                to),
+            "l"(from), "r"((unsigned)is_inside)
+            : "memory");
+    } else {
+        asm volatile(
+            "{ .reg .pred clear; setp.eq.u32 clear, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, clear; }" ::"r"(to),
+            "l"(from), "r"((unsigned)is_inside)
+            : "memory");
+    }
 }
 
 // The driver's description of a matrix, for Hopper's copy engine.
@@ -78,6 +97,15 @@ __device__ void bulk_copy(void* to_shared, const void* from, unsigned bytes, Bar
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                      shared_address(to_shared)),
                  "l"(from), "r"(bytes), "r"(shared_address(&done))
+                 : "memory");
+}
+
+// Writes 16 bytes to the same place in another thread block of the cluster, and completes on its barrier.
+__device__ void send(const void* place, uint4 words, Barrier& done, unsigned rank) {
+    asm volatile("{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
+                 "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [done]; }" ::"r"(
+                     shared_address(place)),
+                 "r"(shared_address(&done)), "r"(rank), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
                  : "memory");
 }
 

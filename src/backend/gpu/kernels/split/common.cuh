@@ -27,15 +27,18 @@ struct Operand {
     u64 lines;
 };
 
-// Half a tile of C that the packed product leaves to the fused one.
+// A tile of C that the packed product leaves to the fused one.
 struct Doubt {
-    unsigned half_row;  // In units of 64 rows.
+    unsigned row;
     unsigned column : 31, needs_f64 : 1;
 };
 
+// What the thread blocks of the packed product count and list together.
 struct Doubts {
+    static constexpr int MOST_SLICED = 256;
     u64 count;
-    u64 tiles_started;  // Other than the first of each thread block.
+    u64 tiles_started;                  // Other than the first of each thread block.
+    unsigned slices_done[MOST_SLICED];  // Of each tile whose k is divided.
     Doubt list[1];
 };
 
@@ -60,9 +63,9 @@ __device__ unsigned shared_address(const void* pointer) { return (unsigned)__cvt
 __device__ unsigned uniform(unsigned value) { return __shfl_sync(~0u, value, 0); }
 
 // The swizzle repeats every 1024 bytes of the address.
-template <typename T> __device__ T& shared_memory() {
+template <typename T, int BYTES = SHARED_BYTES> __device__ T& shared_memory() {
     extern __shared__ __align__(1024) char memory[];
-    static_assert(sizeof(T) <= SHARED_BYTES, "the launch gives too little shared memory");
+    static_assert(sizeof(T) <= BYTES, "the launch gives too little shared memory");
     return *(T*)memory;
 }
 

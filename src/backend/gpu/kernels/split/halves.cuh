@@ -17,12 +17,16 @@ constexpr float LO_SCALE = 0x1p11f;
 // Below this, after scaling, an entry is "inexact": its halves may be off by up to 2^-36.
 constexpr float FULLY_HELD = 0x1p-13f;
 
+// A panel has less than 2^15 entries of k, so each count fits its bits.
 struct LineInfo {
-    static constexpr unsigned TRAITS = 1 << 29;
+    static constexpr unsigned PEAK = 1 << 16, TRAITS = 1 << 29;
     unsigned largest;  // The bits of the largest magnitude.
-    unsigned tally;    // How many entries are inexact, plus `TRAITS` times the traits of the line's group.
+    // How many entries are inexact, plus `PEAK` for each chunk with an entry of 2^9 or more after scaling,
+    // plus `TRAITS` times the traits of the line's group.
+    unsigned tally;
 
-    __device__ unsigned inexact() const { return tally % TRAITS; }
+    __device__ unsigned inexact() const { return tally % PEAK; }
+    __device__ unsigned peaks() const { return tally % TRAITS / PEAK; }
     __device__ unsigned traits() const { return tally / TRAITS | (inexact() > 0 ? HAS_LOW_PARTS : 0); }
 };
 
@@ -40,11 +44,10 @@ __device__ int shift_of(LineInfo info) {
     return 14 - exponent;
 }
 
-// x * 2^power, for any power.
-__device__ float times_power(float x, int power) {
-    power = max(-252, min(252, power));
+// Two factors of about the same size, whose product is 2 to this power.
+__device__ float2 factors_of(int power) {
     int half = power >> 1;
-    return x * __int_as_float((half + 127) << 23) * __int_as_float((power - half + 127) << 23);
+    return make_float2(__int_as_float((half + 127) << 23), __int_as_float((power - half + 127) << 23));
 }
 
 __device__ int lines_in_tile(const Packed& operand, u64 tile) {

@@ -1,53 +1,52 @@
 // The packing pass: finds each line's largest entry, surveys each group of lines, and writes the halves.
 //
-// A cluster takes a group of lines of either operand, and each of its thread blocks takes spans of k in
-// turn. The last span stays in registers while the cluster agrees on the largest entries, so up to
-// k = 4096 an operand is read only once.
+// A cluster takes groups of lines of both operands in turn, and each of its thread blocks takes spans of k in
+// turn. The last span stays in registers while the cluster agrees on the largest entries, so up to k = 4096 an
+// operand is read only once. Meanwhile the next span is on its way to shared memory.
 
 #pragma once
 
+#include "barrier.cuh"
 #include "common.cuh"
 #include "halves.cuh"
+#include "span.cuh"
 #include "survey.cuh"
 
-constexpr int PACK_THREADS = 256;
-constexpr int GROUP = 32;
-// The warps take four blocks at once, and do so this many times in a span.
-constexpr int ROUNDS = 2;
-constexpr int SPAN = ROUNDS * 4 * BLOCK;
+constexpr int MOST_RANKS = 8;
+constexpr int PACK_SHARED_BYTES = 73 << 10;
 
-// One chunk of the halves, eight entries along k, for four lines. Eight neighbouring lanes share lines.
-struct Patch {
-    float values[4][8];
+// What a thread block tells the others of its cluster, for each line.
+struct alignas(16) Report {
+    unsigned largest;
+    unsigned tally;  // Of the group before, as it is counted while the halves are written.
+    Survey survey;   // Of the whole group.
+};
 
-    // What lies outside the operand becomes zeros.
-    __device__ void load(const Packed& operand, unsigned line, u64 at, u64 k) {
-        const float* from = operand.values + line * operand.line_step + at * operand.k_step;
-        bool along_k = operand.k_step == 1;
-        u64 step = along_k ? operand.line_step : operand.k_step;
-        if (line + 4 > operand.lines || at + 8 > k || ((u64)from | step * 4) % 16 != 0) {
-            int lines = (int)operand.lines - (int)line, depth = at < k ? k - at : 0;
-#pragma unroll
-            for (int i = 0; i < 4; i++, from += operand.line_step) {
-                const float* entry = from;
-#pragma unroll
-                for (int j = 0; j < 8; j++, entry += operand.k_step)
-                    values[i][j] = i < lines && j < depth ? __ldca(entry) : 0.0f;
+struct PackShared {
+    Span span;
+    LineInfo own[GROUP];
+    Survey survey;
+    // A thread block can be one exchange ahead of another.
+    Report reports[2][MOST_RANKS][GROUP];
+    Barrier reported[2];
+
+    // Fills `reports[turn % 2]`. A cluster's barrier would wait for the stores and the copies under way.
+    __device__ void exchange(unsigned turn, unsigned rank, unsigned ranks) {
+        Barrier& done = reported[turn % 2];
+        __syncthreads();
+        if (threadIdx.x < GROUP) {
+            Report& report = reports[turn % 2][rank][threadIdx.x];
+            uint4 words = {own[threadIdx.x].largest, own[threadIdx.x].tally, survey.seen, survey.nonzeros};
+            __syncwarp();
+            own[threadIdx.x] = {};
+            if (threadIdx.x == 0) survey = {};
+            (uint4&)report = words;
+            for (unsigned other = 0; other < ranks; other++) {
+                if (other != rank) send(&report, words, done, other);
             }
-        } else if (along_k) {
-#pragma unroll
-            for (int i = 0; i < 8; i++) {
-                float4 four = __ldca((const float4*)(from + i / 2 * step) + i % 2);
-                float* to = &values[i / 2][i % 2 * 4];
-                to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
-            }
-        } else {
-#pragma unroll
-            for (int j = 0; j < 8; j++) {
-                float4 four = __ldca((const float4*)(from + j * step));
-                values[0][j] = four.x, values[1][j] = four.y, values[2][j] = four.z, values[3][j] = four.w;
-            }
+            done.arrive_expecting((ranks - 1) * sizeof(Report));
         }
+        done.wait(turn / 2 % 2);
     }
 };
 
@@ -64,20 +63,28 @@ __device__ unsigned take_halves(float& first, float& second) {
     return packed;
 }
 
-__device__ void write_halves(const float (&entries)[8], LineInfo& info, char* hi, unsigned to_lo) {
-    int shift = shift_of(info);
+// Gives what the entries add to their line's tally.
+__device__ unsigned write_halves(const float (&entries)[8], LineInfo info, char* hi, unsigned to_lo) {
+    float2 scale = factors_of(shift_of(info));
+    // A line with an infinity or a NaN becomes NaNs, which the product doubts.
+    if (!is_finite(info)) scale.x = __int_as_float(0x7fffffff);
     float scaled[8];
+    unsigned tally = 0;
 #pragma unroll
     for (int i = 0; i < 8; i++) {
-        // A line with an infinity or a NaN becomes zeros, and the product doubts its entries.
-        scaled[i] = is_finite(info) ? times_power(entries[i], shift) : 0.0f;
-        info.tally += entries[i] != 0.0f && fabsf(scaled[i]) < FULLY_HELD;
+        scaled[i] = entries[i] * scale.x * scale.y;
+        if (entries[i] != 0.0f && fabsf(scaled[i]) < FULLY_HELD) tally++;
     }
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        *(uint4*)(hi + half * to_lo) = {take_halves(scaled[0], scaled[1]), take_halves(scaled[2], scaled[3]),
-                                        take_halves(scaled[4], scaled[5]), take_halves(scaled[6], scaled[7])};
-    }
+    auto take_chunk = [&] {
+        return uint4{take_halves(scaled[0], scaled[1]), take_halves(scaled[2], scaled[3]),
+                     take_halves(scaled[4], scaled[5]), take_halves(scaled[6], scaled[7])};
+    };
+    uint4 high = take_chunk();
+    *(uint4*)hi = high;
+    *(uint4*)(hi + to_lo) = take_chunk();
+    // From 2^9 on, the two highest bits of an f16's exponent are set.
+    unsigned both = high.x & high.x << 1 | high.y & high.y << 1 | high.z & high.z << 1 | high.w & high.w << 1;
+    return tally + (both & 0x40004000 ? LineInfo::PEAK : 0);
 }
 
 __device__ unsigned largest_of_eight_lanes(unsigned value) {
@@ -86,84 +93,148 @@ __device__ unsigned largest_of_eight_lanes(unsigned value) {
     return value;
 }
 
+// A NaN counts as the largest. As integers, magnitudes keep their order, with infinities and NaNs on top.
+__device__ void raise_to(unsigned& largest, const float (&entries)[8]) {
+#pragma unroll
+    for (float entry : entries) asm("max.NaN.f32 %0, %0, %1;" : "+f"((float&)largest) : "f"(fabsf(entry)));
+}
+
+// One thread block's walk through the spans.
+struct Packer {
+    PackShared& shared;
+    const Packed &a, &b;
+    int k, span_blocks, rank, ranks;
+    Patch patches[ROUNDS];
+
+    __device__ unsigned groups_of_a() const { return (a.lines + GROUP - 1) / GROUP; }
+    __device__ unsigned groups() const { return groups_of_a() + (b.lines + GROUP - 1) / GROUP; }
+    __device__ const Packed& operand(unsigned group) const { return group < groups_of_a() ? a : b; }
+    __device__ unsigned first_line(unsigned group) const {
+        return (group < groups_of_a() ? group : group - groups_of_a()) * GROUP;
+    }
+    __device__ int blocks() const { return (k + BLOCK - 1) / BLOCK; }
+    __device__ int blocks_in(int span) const { return min(span_blocks, blocks() - span * span_blocks); }
+
+    __device__ void fetch(unsigned group, int span) {
+        if (group >= groups()) return;
+        shared.span.copy(operand(group), first_line(group), span * span_blocks * BLOCK, blocks_in(span), k);
+    }
+
+    // Moves what was fetched into registers, which frees the shared memory.
+    __device__ void take(unsigned group, int span) {
+        asm volatile("cp.async.wait_all;" ::: "memory");
+        __syncthreads();
+#pragma unroll
+        for (int round = 0; round < ROUNDS; round++) {
+            if (Patch::block(round) < blocks_in(span))
+                shared.span.read(operand(group).k_step == 1, round, patches[round]);
+        }
+        __syncthreads();
+    }
+
+    __device__ void look(int span) {
+        unsigned largest[4] = {};
+        Survey survey = {};
+#pragma unroll
+        for (int round = 0; round < ROUNDS; round++) {
+            if (Patch::block(round) >= blocks_in(span)) continue;
+#pragma unroll
+            for (int i = 0; i < 4; i++) raise_to(largest[i], patches[round].values[i]);
+#pragma unroll
+            for (int i = 0; i < 4; i++) survey.look(patches[round].values[i]);
+        }
+        survey = survey.of_warp();
+        if (threadIdx.x % 32 == 0) {
+            atomicOr(&shared.survey.seen, survey.seen);
+            atomicAdd(&shared.survey.nonzeros, survey.nonzeros);
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            largest[i] = largest_of_eight_lanes(largest[i]);
+            if (Patch::chunk() == 0) atomicMax(&shared.own[Patch::first_line() + i].largest, largest[i]);
+        }
+    }
+
+    __device__ void write(unsigned group, int span, const Report (*reports)[GROUP]) {
+        unsigned line = first_line(group) + Patch::first_line(), tile = line / TILE;
+        unsigned lines = lines_in_tile(operand(group), tile);
+        char* first = piece(operand(group), tile, span * span_blocks + Patch::block(0), blocks());
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            int chunk = Patch::chunk(), in_group = Patch::first_line() + i;
+            LineInfo info = {largest_of_eight_lanes(chunk < ranks ? reports[chunk][in_group].largest : 0)};
+            if (line % TILE >= lines) continue;
+#pragma unroll
+            for (int round = 0; round < ROUNDS; round++) {
+                if (Patch::block(round) >= blocks_in(span)) continue;
+                char* hi = first + (round * 4 * 2 * lines * LINE_BYTES + swizzled(line % TILE + i, chunk));
+                info.tally += write_halves(patches[round].values[i], info, hi, lines * LINE_BYTES);
+            }
+            if (info.tally != 0) atomicAdd(&shared.own[in_group].tally, info.tally);
+        }
+    }
+};
+
+// The first warp of a cluster, whose lanes each write a line's information once its tally is in.
+struct Recorder {
+    LineInfo* place = nullptr;
+    LineInfo info = {};
+
+    __device__ void add(const Report (*reports)[GROUP], unsigned ranks, LineInfo* next_place) {
+        unsigned largest = 0;
+        Survey survey = {};
+        for (unsigned rank = 0; rank < ranks; rank++) {
+            Report report = reports[rank][threadIdx.x];
+            info.tally += report.tally;
+            largest = max(largest, report.largest);
+            survey = {survey.seen | report.survey.seen, survey.nonzeros + report.survey.nonzeros};
+        }
+        if (place) *place = info;
+        place = next_place;
+        info = {largest, survey.traits(GROUP) * LineInfo::TRAITS};
+    }
+};
+
+// Each rank has at least one span of `span_blocks`.
 extern "C" __global__ void __launch_bounds__(PACK_THREADS, 2)
-    pack(const __grid_constant__ Packed a, const __grid_constant__ Packed b, u64 k, Doubts* doubts, unsigned ranks) {
-    __shared__ unsigned largest[GROUP];
-    __shared__ Survey of_block;
-    if (threadIdx.x < GROUP) largest[threadIdx.x] = 0;
-    if (threadIdx.x == 0) of_block = {};
-    __syncthreads();
+    pack(const __grid_constant__ Packed a, const __grid_constant__ Packed b, u64 k, Doubts* doubts, unsigned ranks,
+         unsigned span_blocks) {
+    PackShared& shared = shared_memory<PackShared, PACK_SHARED_BYTES>();
+    if (threadIdx.x < GROUP) shared.own[threadIdx.x] = {};
+    if (threadIdx.x == 0) shared.survey = {};
+    if (threadIdx.x < 2) shared.reported[threadIdx.x].init(GROUP);
+    asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
     wait_for_earlier_kernels();
     let_next_kernel_start();
-
-    unsigned group = blockIdx.x / ranks, rank = blockIdx.x % ranks, groups_of_a = (a.lines + GROUP - 1) / GROUP;
-    const Packed& operand = group < groups_of_a ? a : b;
-    unsigned warp = threadIdx.x / 32, chunk = threadIdx.x % 8, in_group = threadIdx.x % 64 / 8 * 4;
-    unsigned line = (group < groups_of_a ? group : group - groups_of_a) * GROUP + in_group;
-    int blocks = (k + BLOCK - 1) / BLOCK, spans = (k + SPAN - 1) / SPAN, span = rank;
-    auto block_of = [&](int round) { return (span * ROUNDS + round) * 4 + warp / 2; };
-    Patch patches[ROUNDS];
-    auto load = [&] {
-#pragma unroll
-        for (int round = 0; round < ROUNDS; round++)
-            patches[round].load(operand, line, (u64)block_of(round) * BLOCK + chunk * 8, k);
-    };
-
-    LineInfo infos[4] = {};
-    Survey survey = {};
-    for (;; span += ranks) {
-        load();
-        // As integers, magnitudes keep their order, with infinities and NaNs on top.
-#pragma unroll
-        for (int i = 0; i < ROUNDS * 32; i++) {
-            unsigned& so_far = infos[i / 8 % 4].largest;
-            so_far = max(so_far, __float_as_uint(patches[i / 32].values[i / 8 % 4][i % 8]) & 0x7fffffff);
-        }
-#pragma unroll
-        for (int i = 0; i < ROUNDS * 4; i++) survey.look(patches[i / 4].values[i % 4]);
-        if (span + ranks >= spans) break;
-    }
-    survey = survey.of_warp();
-    if (threadIdx.x % 32 == 0) {
-        atomicOr(&of_block.seen, survey.seen);
-        atomicAdd(&of_block.nonzeros, survey.nonzeros);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        unsigned own = largest_of_eight_lanes(infos[i].largest);
-        if (chunk == 0) atomicMax(&largest[in_group + i], own);
-    }
-    bool owns_info = rank == 0 && warp < 2 && chunk < 4 && line + chunk < operand.lines;
-    if (owns_info) operand.info[line + chunk].tally = 0;
+    static_assert(Doubts::MOST_SLICED == PACK_THREADS, "a thread clears one count");
+    if (blockIdx.x == 0) doubts->slices_done[threadIdx.x] = 0;
     if (blockIdx.x == 0 && threadIdx.x == 0) doubts->count = doubts->tiles_started = 0;
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        infos[i].largest = largest_of_eight_lanes(chunk < ranks ? of_rank(largest[in_group + i], chunk) : 0);
-        if (owns_info && chunk == i) operand.info[line + i].largest = infos[i].largest;
-    }
-    if (rank == 0 && warp < 2) {
-        unsigned lane = threadIdx.x % 32;
-        unsigned traits = (lane < ranks ? of_rank(of_block, lane) : Survey{}).of_warp().traits(GROUP);
-        if (owns_info) atomicAdd(&operand.info[line + chunk].tally, traits * LineInfo::TRAITS);
-    }
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 
-    unsigned tile = line / TILE, lines = lines_in_tile(operand, tile);
-    while (line % TILE < lines) {
-#pragma unroll
-        for (int i = 0; i < ROUNDS * 4; i++) {
-            if (block_of(i / 4) >= blocks) continue;
-            char* hi = piece(operand, tile, block_of(i / 4), blocks) + swizzled(line % TILE + i % 4, chunk);
-            write_halves(patches[i / 4].values[i % 4], infos[i % 4], hi, lines * LINE_BYTES);
-        }
-        if ((span -= ranks) < 0) break;
-        load();
-    }
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        if (infos[i].tally) atomicAdd(&operand.info[line + i].tally, infos[i].tally);
-    }
-    // No thread block may leave while another reads its shared memory.
+    int rank = blockIdx.x % ranks;
+    unsigned group = blockIdx.x / ranks, clusters = gridDim.x / ranks, turn = 0;
+    Packer packer = {shared, a, b, (int)k, (int)span_blocks, rank, (int)ranks};
+    Recorder recorder;
+    bool records = rank == 0 && threadIdx.x < GROUP;
+    // The spans are looked at in one direction and written in the other, so the last is read only once.
+    int last = (packer.blocks() - 1 - rank * span_blocks) / (ranks * span_blocks);
+    auto span_at = [&](int step) { return rank + (last - abs(last - step)) * ranks; };
+    packer.fetch(group, rank);
     asm volatile("barrier.cluster.wait;" ::: "memory");
+    for (; group < packer.groups(); group += clusters, turn++) {
+#pragma unroll 1
+        for (int step = 0; step <= 2 * last; step++) {
+            packer.take(group, span_at(step));
+            bool is_last = step == 2 * last;
+            packer.fetch(is_last ? group + clusters : group, span_at(is_last ? 0 : step + 1));
+            if (step <= last) packer.look(span_at(step));
+            if (step == last) shared.exchange(turn, rank, ranks);
+            if (step >= last) packer.write(group, span_at(step), shared.reports[turn % 2]);
+        }
+        const Packed& operand = packer.operand(group);
+        unsigned line = packer.first_line(group) + threadIdx.x;
+        if (records)
+            recorder.add(shared.reports[turn % 2], ranks, line < operand.lines ? &operand.info[line] : nullptr);
+    }
+    shared.exchange(turn, rank, ranks);
+    if (records) recorder.add(shared.reports[turn % 2], ranks, nullptr);
 }

@@ -17,21 +17,6 @@ __device__ void load_matrices(unsigned (&words)[4], unsigned line) {
                  : "memory");
 }
 
-template <int RUN> __device__ void copy_or_clear(unsigned to, const float* from, bool is_inside) {
-    if (RUN == 4) {
-        asm volatile(
-            "{ .reg .pred clear; setp.eq.u32 clear, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, clear; }" ::"r"(
-                to),
-            "l"(from), "r"((unsigned)is_inside)
-            : "memory");
-    } else {
-        asm volatile(
-            "{ .reg .pred clear; setp.eq.u32 clear, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, clear; }" ::"r"(to),
-            "l"(from), "r"((unsigned)is_inside)
-            : "memory");
-    }
-}
-
 // How an operand is copied: by the threads, 4 or 16 bytes at a time, or by the copy engine.
 enum Transport : unsigned { BY_WORDS, BY_CHUNKS, BY_TENSOR_MAP };
 

@@ -12,10 +12,15 @@
 #include "stage.cuh"
 #include "survey.cuh"
 
+// Whether this is a part of `persistent.cu`.
+#ifndef PERSISTENT
+#define PERSISTENT 0
+#endif
+
 constexpr int MULTIPLIERS = 256, SPLITTERS = 128;
-enum Role { MULTIPLIER, SPLITTER, COPIER };
+enum Role { MULTIPLIER, SPLITTER, COPIER, STORER };
 // The length of the ring of parts.
-constexpr int AHEAD = HOPPER && WIDTH < 128 ? 3 : 2;
+constexpr int AHEAD = PERSISTENT ? 4 : HOPPER && WIDTH < 128 ? 3 : 2;
 
 struct Work {
     Source wide, narrow;
@@ -25,7 +30,10 @@ struct Work {
     };
     Tiles tiles;
     unsigned k, batch;
-    unsigned slice_depth;      // A multiple of `BLOCK`.
+    union {
+        unsigned slice_depth;  // A multiple of `BLOCK`.
+        unsigned run;          // With `PERSISTENT`, how many tiles along the wide operand `tiles` counts as one.
+    };
     unsigned ranks, clusters;  // The thread blocks of a cluster, and the clusters of a tile.
     unsigned wide_is_b;
 
@@ -61,10 +69,29 @@ struct alignas(16) Surveys {
     __device__ Surveys of_warp() const { return {wide.of_warp(), narrow.of_warp()}; }
 };
 
+// What the persistent product hands from its multipliers to its storers.
+struct Handover {
+    // The most tiles that a thread block takes.
+    static constexpr int MOST_TILES = 512;
+    // The splitters are at most this many tiles ahead of the storers.
+    static constexpr int LEAD = AHEAD + 4;
+
+    alignas(16) float sums[TILE * (WIDTH + 8)];
+    Surveys surveys[LEAD][SPLITTERS / 32];
+    Barrier staged, drained;
+    unsigned has_failed[MULTIPLIERS / 32];
+    // Which of the thread block's tiles need f64.
+    unsigned failures;
+    unsigned short failed[MOST_TILES];
+};
+
 struct Shared {
     Parts parts[AHEAD];
     WideStage wide[STAGES];
     NarrowStage narrow[STAGES];
+#if PERSISTENT
+    Handover handover;
+#endif
     Surveys surveys[SPLITTERS / 32];
     Barrier copied[STAGES], split[AHEAD], multiplied[STAGES], met;
     bool has_failed;
@@ -88,9 +115,9 @@ struct Position {
 };
 
 // A long sweep that fails in its first block, as where whole lines are NaN, ends after those that are under way.
-// The narrowest sweeps have no time to spare for the test.
+// The narrowest sweeps have no time to spare for the test, and persistent ones cannot stop the others in time.
 template <typename Method> __device__ bool may_give_up(Piece piece) {
-    return WIDTH > 32 && Method::CAN_FAIL && piece.blocks > 2 * STAGES;
+    return WIDTH > 32 && !PERSISTENT && Method::CAN_FAIL && piece.blocks > 2 * STAGES;
 }
 
 // For the copiers and the splitters, which by this block have waited for the first to be multiplied.
@@ -148,12 +175,10 @@ template <typename Method, bool ALONG_K> __device__ void split_narrow(const Narr
     }
 }
 
-// The first lane of each warp of splitters keeps these, in shared memory, as they have no registers to spare.
-__device__ Surveys& surveys_of_warp(Shared& shared) { return shared.surveys[threadIdx.x % SPLITTERS / 32]; }
-
 // Looks at a block until the surveys are settled, and tells whether they are. Each warp takes two chunks of
-// every line, so that with ordinary operands all warps settle at their first look.
-__device__ bool survey(Shared& shared, int stage, const Work& work) {
+// every line, so that with ordinary operands all warps settle at their first look. Its first lane keeps
+// `of_warp`, in shared memory, as the splitters have no registers to spare.
+__device__ bool survey(Shared& shared, int stage, const Work& work, Surveys& of_warp) {
     int thread = threadIdx.x % SPLITTERS;
     // Keeps the compiler from holding the addresses in registers from block to block.
     asm volatile("" : "+r"(thread));
@@ -162,7 +187,7 @@ __device__ bool survey(Shared& shared, int stage, const Work& work) {
         float4 first = block.chunk(along_k, line, first_chunk), second = block.chunk(along_k, line, first_chunk + 1);
         survey.look({first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w});
     };
-    Surveys surveys = lane == 0 ? surveys_of_warp(shared) : Surveys{};
+    Surveys surveys = lane == 0 ? of_warp : Surveys{};
     bool is_settled = false;
 #pragma unroll 1
     for (int first_line = 0; first_line < TILE && !is_settled; first_line += 32) {
@@ -172,24 +197,29 @@ __device__ bool survey(Shared& shared, int stage, const Work& work) {
         is_settled = __any_sync(~0u, surveys.are_settled());
     }
     surveys = surveys.of_warp();
-    if (lane == 0) surveys_of_warp(shared) = surveys;
+    if (lane == 0) of_warp = surveys;
     return is_settled;
 }
 
-template <typename Method> __device__ void split(Shared& shared, Position& at, const Work& work, Piece piece) {
-    Ring<STAGES> earlier = at.raw;
+// It `has_parts` if the ring holds those of the piece already, each in its place.
+template <typename Method>
+__device__ void split(Shared& shared, Position& at, const Work& work, Piece piece, Surveys* surveys,
+                      bool has_parts = false) {
+    Ring<STAGES> earlier = at.raw.behind(AHEAD);
+    Surveys& of_warp = surveys[threadIdx.x % SPLITTERS / 32];
     bool is_settled = !NEEDS_SURVEY<Method>;
-    if (!is_settled && threadIdx.x % 32 == 0) surveys_of_warp(shared) = {};
+    if (!is_settled && threadIdx.x % 32 == 0) of_warp = {};
 #pragma unroll 1
-    for (int block = 0; block < piece.blocks; block++, at.advance()) {
+    for (int block = 0; block < piece.blocks; block++, at.advance(), earlier.advance()) {
         // For the block that last had these parts.
-        if (block >= AHEAD) shared.multiplied[earlier.stage].wait(earlier.parity), earlier.advance();
+        shared.multiplied[earlier.stage].wait(earlier.parity);
         if (gives_up<Method>(shared, piece, block)) return;
         shared.copied[at.raw.stage].wait(at.raw.parity);
         const NarrowStage& stage = shared.narrow[at.raw.stage];
         Parts& parts = shared.parts[at.parts.stage];
-        work.narrow.along_k ? split_narrow<Method, true>(stage, parts) : split_narrow<Method, false>(stage, parts);
-        if (!is_settled) is_settled = survey(shared, at.raw.stage, work);
+        if (!has_parts)
+            work.narrow.along_k ? split_narrow<Method, true>(stage, parts) : split_narrow<Method, false>(stage, parts);
+        if (!is_settled) is_settled = survey(shared, at.raw.stage, work, of_warp);
         fence_async();
         shared.split[at.parts.stage].arrive();
     }
@@ -204,11 +234,7 @@ __device__ void multiply(Shared& shared, Position& at, const Work& work, Piece p
         const Parts& parts = shared.parts[at.parts.stage];
         shared.copied[at.raw.stage].wait(at.raw.parity);
         shared.wide[at.raw.stage].fragments(work.wide.along_k, fragments.hi);
-#pragma unroll
-        for (int i = 0; i < 16; i++) {
-            unsigned& hi = fragments.hi[i / 4][i % 4];
-            Method::split(__uint_as_float(hi), hi, fragments.lo[i / 4][i % 4]);
-        }
+        Method::prepare(fragments);
         shared.split[at.parts.stage].wait(at.parts.parity);
         method.multiply(fragments, parts);
         if (block == 0 && may_give_up<Method>(piece)) {

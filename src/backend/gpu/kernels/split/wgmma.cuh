@@ -62,6 +62,9 @@ __device__ void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "me
 
 __device__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-__device__ void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+// Waits for all that is committed, but for the last `PENDING` groups.
+template <int PENDING = 0> __device__ void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 #endif

@@ -7,52 +7,58 @@ use super::{Machine, Plan};
 use crate::backend::gpu::split::fused::Fused;
 use crate::backend::gpu::split::packed::{self, Packed};
 use crate::backend::gpu::split::panels;
-use crate::backend::gpu::split::variant::{Instructions, TILE};
+use crate::backend::gpu::split::variant::{
+    Instructions, PERSISTENT_PARTS, TILE, resident_clusters,
+};
 use crate::backend::{GemmShape, Operand};
 
 // The fused product. A block of k takes a fixed time and some for each narrow line.
-const LAUNCH: f64 = 1.1;
-const BLOCK_AT_LEAST: f64 = 0.395;
-const BLOCK: f64 = 0.215;
-const LINE: f64 = 0.0068;
+const LAUNCH: f64 = 0.3;
+const BLOCK_AT_LEAST: f64 = 0.33;
+const BLOCK: f64 = 0.226;
+const LINE: f64 = 0.00656;
 const AMPERE_BLOCK: f64 = 0.4;
 const AMPERE_LINE: f64 = 0.013;
 /// For each line that is not aligned to 16 bytes, and so is copied by words.
-const UNALIGNED_LINE: f64 = 0.0026;
+const UNALIGNED_LINE: f64 = 0.0018;
 /// The share of the memory's bandwidth that it reaches.
-const SWEEP_SHARE: f64 = 0.85;
+const SWEEP_SHARE: f64 = 0.86;
 /// Starting a tile; storing 128 of its entries; the barriers of a cluster.
-const TILE_START: f64 = 1.9;
-const STORE: f64 = 0.028;
+const TILE_START: f64 = 3.4;
+const STORE: f64 = 0.0265;
 const CLUSTER: f64 = 1.2;
-/// The kernel `total`: its launch, each megabyte that it reads, and each subtotal of an entry.
-const TOTAL: f64 = 1.4;
-const TOTAL_MEGABYTE: f64 = 0.54;
-const TOTAL_CLUSTER: f64 = 0.042;
+/// The kernel `total`: its launch, which costs the host too, each megabyte that it reads, and each subtotal of an entry.
+const TOTAL: f64 = 2.0;
+const TOTAL_MEGABYTE: f64 = 0.55;
+const TOTAL_CLUSTER: f64 = 0.027;
+
+// The persistent product: its launch, and handing each tile over.
+const PERSISTENT_LAUNCH: f64 = 2.2;
+const PERSISTENT_TILE: f64 = 0.9;
+/// What a block saves for each narrow line that is split already.
+const SPLIT_LINE: f64 = 0.002;
+/// What the storers take for 128 entries, where C's rows are aligned and where they are not.
+const DRAIN: [f64; 2] = [0.018, 0.033];
 
 // The packed product. Its first pass reaches this share of the memory's bandwidth.
-const PACKED_LAUNCHES: f64 = 8.4;
-const PASS_SHARE: f64 = 0.6;
-const PACKED_BLOCK: f64 = 0.93;
-const PACKED_TILE: f64 = 6.8;
-/// Behind a packed product the GPU is at its power limit, so the fused one runs at a lower clock than alone.
-const FUSED_MARGIN: f64 = 1.2;
+const PACKED_LAUNCHES: f64 = 6.0;
+const PASS_SHARE: f64 = 0.69;
+const PACKED_BLOCK: f64 = 1.0;
+const PACKED_TILE: f64 = 1.0;
+/// Leaving a slice's sums in memory, and reading each back.
+const JOIN: f64 = 3.0;
+const JOIN_SLICE: f64 = 2.0;
 
-// These have not been fitted. They take a second store, or reading C, to cost as much as the first store.
-/// For a tile of the packed product that is mirrored, or added to that of an earlier panel.
-const PACKED_PASS_OVER_C: f64 = STORE * TILE as f64;
-/// For a thread block of the fused product that finds its tile above the diagonal.
-const SKIPPED_TILE: f64 = TILE_START;
+/// For a thread block of the fused product that finds its tile above the diagonal. It has not been fitted.
+const SKIPPED_TILE: f64 = 1.9;
 
 pub(super) fn of(plan: &Plan, shape: &GemmShape, is_symmetric: bool, machine: &Machine) -> f64 {
     match plan {
+        Plan::Fused(fused @ Fused { persistence: Some(persistence), .. }) => {
+            of_persistent(fused, persistence.run, shape, is_symmetric, machine)
+        }
         Plan::Fused(fused) => of_fused(fused, shape, is_symmetric, machine),
         Plan::Packed(packed) => of_packed(packed, shape, machine),
-        Plan::Both(packed, cut, fused) => {
-            let [first, rest] = cut.shapes(shape);
-            of_packed(packed, &first, machine)
-                + FUSED_MARGIN * of_fused(fused, &rest, false, machine)
-        }
     }
 }
 
@@ -70,61 +76,112 @@ fn of_packed(packed: &Packed, shape: &GemmShape, machine: &Machine) -> f64 {
     let moved = 8.0 * (m as f64 + passes_over_b * n as f64) * k as f64;
     // How many panels there are of each size: the full ones, and the last.
     let sizes = |size: usize, most: usize| [(size / most, most), (1, size % most)];
+    let sliced = panels.tail.map_or(0, |tail| tail.tiles(shape));
     let mut waves = 0.0;
     for (down, rows) in sizes(m, panels.rows) {
         for (across, columns) in sizes(n, panels.columns) {
             let tiles = packed::tiles([rows, columns], is_symmetric && rows == columns);
-            waves += (down * across) as f64 * tiles.div_ceil(machine.processors) as f64;
+            let whole = tiles.saturating_sub(sliced);
+            waves += (down * across) as f64 * whole.div_ceil(machine.processors) as f64;
         }
     }
-    let passes_over_c = if is_symmetric { 2.0 } else { 1.0 } * (2.0 * layers - 1.0);
-    let tile = layers * (PACKED_TILE - PACKED_PASS_OVER_C)
-        + passes_over_c * PACKED_PASS_OVER_C
-        + PACKED_BLOCK * k.div_ceil(panels::BLOCK) as f64;
-    let launches = strips * across * layers * PACKED_LAUNCHES;
-    batch as f64 * (launches + moved / (PASS_SHARE * machine.bandwidth) + waves * tile)
+    let blocks = k.div_ceil(panels::BLOCK) as f64 / layers;
+    let drain = drain(TILE, shape, is_symmetric);
+    let tile = drain.max(PACKED_TILE + PACKED_BLOCK * blocks);
+    let tail = panels.tail.map_or(0.0, |tail| {
+        let rounds = (sliced * tail.slices).div_ceil(machine.processors) as f64;
+        let slice = PACKED_TILE + PACKED_BLOCK * (blocks / tail.slices as f64).ceil();
+        let join = JOIN + JOIN_SLICE * tail.slices as f64;
+        // The last join has the time of a whole tile, if one follows.
+        let last = if waves > 0.0 { (join + drain - tile).max(0.0) } else { join };
+        slice + (rounds - 1.0) * slice.max(join + drain) + last
+    });
+    let launches = strips * across * layers * (PACKED_LAUNCHES + drain);
+    let packing = moved / (PASS_SHARE * machine.bandwidth);
+    batch as f64 * (launches + packing + layers * (waves * tile + tail))
+}
+
+/// Storing a tile of [`TILE`] by `width` entries.
+fn drain(width: usize, shape: &GemmShape, is_symmetric: bool) -> f64 {
+    let is_aligned = (shape.c.stride | shape.n).is_multiple_of(4);
+    DRAIN[usize::from(!is_aligned)] * width as f64 * if is_symmetric { 2.0 } else { 1.0 }
+}
+
+fn of_persistent(
+    fused: &Fused,
+    run: usize,
+    shape: &GemmShape,
+    is_symmetric: bool,
+    machine: &Machine,
+) -> f64 {
+    let runs = fused.runs(shape).iter().product::<usize>() * shape.batch;
+    let blocks = fused.slice_blocks(shape);
+    let drain = drain(fused.width, shape, is_symmetric);
+    let tile = |block: f64| PERSISTENT_TILE + drain.max(blocks as f64 * block);
+    let block = of_block(fused, shape);
+    let first = run.min(PERSISTENT_PARTS.div_ceil(blocks));
+    let of_run = first as f64 * tile(block)
+        + (run - first) as f64 * tile(block - SPLIT_LINE * fused.width as f64);
+    let computing = runs.div_ceil(machine.processors) as f64 * of_run;
+    PERSISTENT_LAUNCH + drain + overlapped(computing, shape, machine)
+}
+
+/// One block of k in a sweep.
+fn of_block(fused: &Fused, shape: &GemmShape) -> f64 {
+    let width = fused.width as f64;
+    let (wide, narrow) = if fused.wide_is_b { (shape.b, shape.a) } else { (shape.a, shape.b) };
+    let unaligned =
+        |operand: Operand, lines: f64| if operand.stride.is_multiple_of(4) { 0.0 } else { lines };
+    UNALIGNED_LINE * (unaligned(wide, TILE as f64) + unaligned(narrow, width))
+        + match fused.instructions {
+            Instructions::Hopper => BLOCK_AT_LEAST.max(BLOCK + LINE * width),
+            Instructions::Ampere => AMPERE_BLOCK + AMPERE_LINE * width,
+        }
+}
+
+/// The longer of a sweep's computing and its reading, and a little more where they are close.
+fn overlapped(computing: f64, shape: &GemmShape, machine: &Machine) -> f64 {
+    let reading = moving(shape, machine) / SWEEP_SHARE;
+    (computing.powi(8) + reading.powi(8)).sqrt().sqrt().sqrt()
 }
 
 fn of_fused(fused: &Fused, shape: &GemmShape, is_symmetric: bool, machine: &Machine) -> f64 {
     let Fused { instructions, ranks, clusters, .. } = *fused;
     let width = fused.width as f64;
-    let (wide, narrow) = if fused.wide_is_b { (shape.b, shape.a) } else { (shape.a, shape.b) };
-    let unaligned =
-        |operand: Operand, lines: f64| if operand.stride.is_multiple_of(4) { 0.0 } else { lines };
-    let block = UNALIGNED_LINE * (unaligned(wide, TILE as f64) + unaligned(narrow, width))
-        + match instructions {
-            Instructions::Hopper => BLOCK_AT_LEAST.max(BLOCK + LINE * width),
-            Instructions::Ampere => AMPERE_BLOCK + AMPERE_LINE * width,
-        };
+    let block = of_block(fused, shape);
     let mut ends =
         TILE_START + STORE * width / ranks as f64 + if ranks > 1 { CLUSTER } else { 0.0 };
     if is_symmetric {
         ends += SKIPPED_TILE + STORE * width / ranks as f64;
     }
     let pieces = fused.needed_tiles(shape, is_symmetric) * shape.batch * clusters;
-    let waves = pieces.div_ceil(machine.resident_clusters(ranks)) as f64;
+    let waves = pieces.div_ceil(resident_clusters(machine.processors, ranks)) as f64;
     // An A100 has not been timed. Its clock is 1.4 GHz, where an H200's is 1.98.
     let slowdown = if instructions == Instructions::Hopper { 1.0 } else { 1.4 };
     let computing = slowdown * (waves * (fused.slice_blocks(shape) as f64 * block + ends) - ends);
     let total = TOTAL
         + TOTAL_MEGABYTE * fused.scratch_bytes(shape) as f64 / 1e6
         + TOTAL_CLUSTER * clusters as f64;
-    // The longer of the two, and a little more where they are close.
-    let reading = moving(shape, machine) / SWEEP_SHARE;
-    let overlapped = (computing.powi(8) + reading.powi(8)).sqrt().sqrt().sqrt();
-    LAUNCH + slowdown * ends + overlapped + if clusters > 1 { total } else { 0.0 }
+    LAUNCH
+        + slowdown * ends
+        + overlapped(computing, shape, machine)
+        + if clusters > 1 { total } else { 0.0 }
 }
 
-/// What cuBLAS takes. It hardly overlaps its arithmetic with its reading, and reads slowly for few lines.
+/// The least that cuBLAS takes for nine shapes in ten. It hardly overlaps its arithmetic with its reading, and
+/// reads slowly for few lines.
 pub(super) fn in_full(shape: &GemmShape, machine: &Machine) -> f64 {
-    const LAUNCHES: f64 = 6.0;
+    const LAUNCHES: f64 = 2.5;
+    /// For each entry of k, until it is long enough to be divided.
+    const DEPTH: f64 = 0.0055;
     let GemmShape { m, n, k, batch, .. } = *shape;
     let multiplications = [m, n, k, batch].iter().map(|&count| count as f64).product::<f64>();
     let rate = machine.processors as f64
-        * if machine.instructions == Instructions::Hopper { 0.195e6 } else { 0.088e6 };
+        * if machine.instructions == Instructions::Hopper { 0.2e6 } else { 0.088e6 };
     LAUNCHES
+        + DEPTH * k.min(512) as f64
         + multiplications / rate
-        + moving(shape, machine) * if m.min(n) <= 16 { 1.6 } else { 1.0 }
+        + moving(shape, machine) * if m.min(n) <= 16 { 1.3 } else { 1.05 }
 }
 
 /// Reading A and B and writing C, at the memory's peak.

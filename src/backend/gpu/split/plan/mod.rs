@@ -2,19 +2,17 @@
 
 mod cost;
 
-use super::cut::Cut;
 use super::fused::{self, Fused};
 use super::packed::Packed;
-use super::panels::Panels;
-use super::variant::{Instructions, Variant};
+use super::panels::{self, Panels};
+use super::tail::Tail;
+use super::variant::{Instructions, MOST_RANKS, PERSISTENT_WIDTHS, Variant, resident_clusters};
 use crate::backend::{GemmShape, Properties};
 
 /// What scratch memory may take beyond the size of the operands, and all that a plan may insist on.
 const SPARE_BYTES: usize = 32 << 20;
 /// A smaller product is all launch, and not worth a compile.
 const LEAST_MULTIPLICATIONS: usize = 1 << 21;
-/// The most that every Hopper GPU allows in a cluster.
-const MOST_RANKS: usize = 8;
 
 /// All that a plan depends on in a device.
 #[derive(Clone, Copy, Debug)]
@@ -55,26 +53,12 @@ impl Machine {
             bandwidth,
         })
     }
-
-    /// How many clusters run at once. Each lies within a group of about 16 multiprocessors, and cards of
-    /// one model differ in their groups. This is a low guess, so that all of them give the same bits.
-    pub(super) fn resident_clusters(&self, ranks: usize) -> usize {
-        let grouped = self.processors * 10 / 11;
-        let count = if ranks <= 2 {
-            self.processors / ranks
-        } else {
-            grouped / 16 * (16 / ranks) + grouped % 16 / ranks
-        };
-        count.max(1)
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Plan {
     Fused(Fused),
     Packed(Packed),
-    /// A last wave of few tiles takes as long as a full one, so the fused product takes those instead.
-    Both(Packed, Cut, Fused),
 }
 
 impl Plan {
@@ -105,7 +89,6 @@ impl Plan {
         match self {
             Self::Fused(fused) => vec![fused.variant()],
             Self::Packed(_) => vec![Variant::Packed, Variant::Redo],
-            Self::Both(.., fused) => vec![Variant::Packed, Variant::Redo, fused.variant()],
         }
     }
 
@@ -114,10 +97,6 @@ impl Plan {
         match self {
             Self::Fused(fused) => fused.scratch_bytes(shape),
             Self::Packed(packed) => packed.scratch_bytes(shape, within),
-            Self::Both(packed, cut, fused) => {
-                let [first, rest] = cut.shapes(shape);
-                packed.scratch_bytes(&first, within).max(fused.scratch_bytes(&rest))
-            }
         }
     }
 }
@@ -130,8 +109,15 @@ fn fused_candidates(shape: &GemmShape, is_symmetric: bool, machine: &Machine) ->
     for (&width, wide_is_b) in
         instructions.widths().iter().flat_map(|width| [(width, true), (width, false)])
     {
-        let whole = Fused { instructions, width, wide_is_b, ranks: 1, clusters: 1 };
+        let whole =
+            Fused { instructions, width, wide_is_b, ranks: 1, clusters: 1, persistence: None };
         let tiles: usize = whole.tiles(shape).iter().product();
+        if is_hopper
+            && PERSISTENT_WIDTHS.contains(&width)
+            && (machine.processors..=i32::MAX as usize).contains(&tiles.saturating_mul(shape.batch))
+        {
+            plans.extend(whole.persistent(shape, machine.processors));
+        }
         if tiles > i32::MAX as usize / MOST_RANKS || shape.batch > u16::MAX.into() {
             continue;
         }
@@ -139,7 +125,7 @@ fn fused_candidates(shape: &GemmShape, is_symmetric: bool, machine: &Machine) ->
         let blocks = shape.k.div_ceil(fused::BLOCK);
         for ranks in 1..=if is_hopper { blocks.min(MOST_RANKS) } else { 1 } {
             // k is divided further only to fill half a wave, one, or two.
-            let resident = machine.resident_clusters(ranks);
+            let resident = resident_clusters(machine.processors, ranks);
             plans.extend([0, resident / 2, resident, resident * 2].map(|room| {
                 let clusters = (room / needed).clamp(1, blocks / ranks);
                 Fused { ranks, clusters, ..whole }
@@ -163,16 +149,16 @@ fn candidates(
             let packed = Packed { processors, panels, is_symmetric };
             plans.push(Plan::Packed(packed));
             let has_all_lines = [panels.rows, panels.columns] == [shape.m, shape.n];
-            if shape.batch == 1 && has_all_lines && !is_symmetric {
-                for cut in Cut::before_last_wave(shape, processors) {
-                    let rest = fused_candidates(&cut.shapes(shape)[1], false, machine);
-                    plans.extend(rest.into_iter().map(|fused| Plan::Both(packed, cut, fused)));
-                }
+            if has_all_lines && !is_symmetric {
+                let tails = Tail::candidates(shape, panels.depth / panels::BLOCK, processors);
+                let sliced = tails.into_iter().map(|tail| Panels { tail: Some(tail), ..panels });
+                plans.extend(sliced.map(|panels| Plan::Packed(Packed { panels, ..packed })));
             }
         }
     }
     let operand_bytes = (shape.m + shape.n).saturating_mul(shape.k * size_of::<f32>());
     let most = if shape.has_scratch { operand_bytes.saturating_add(SPARE_BYTES) } else { 0 };
+    let most = most.min(panels::MOST_BYTES);
     plans.into_iter().filter(move |plan| {
         plan.scratch_bytes(shape, usize::MAX) <= most && plan.scratch_bytes(shape, 0) <= SPARE_BYTES
     })

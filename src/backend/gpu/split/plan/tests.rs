@@ -122,22 +122,34 @@ fn tiny_products_vectors_and_mostly_empty_tiles_stay_with_cublas() {
 fn large_products_are_packed_only_with_hoppers_instructions() {
     for sizes in [[2048; 3], [4096; 3], [16_384; 3], [48_000, 1024, 2816], [9124, 5124, 1760]] {
         let plan = Plan::choose(&shape(sizes, 1), false, &h200(false));
-        assert!(matches!(plan, Ok(Plan::Packed(_) | Plan::Both(..))), "{sizes:?}: {plan:?}");
+        assert!(matches!(plan, Ok(Plan::Packed(_))), "{sizes:?}: {plan:?}");
         let Fused { instructions, width, ranks, clusters, .. } = fused(sizes, 1, &a100());
         assert_eq!((instructions, width, ranks, clusters), (Instructions::Ampere, 64, 1, 1));
     }
 }
 
 #[test]
-fn a_last_wave_of_few_tiles_goes_to_the_fused_product() {
-    let cut = |sizes| match Plan::choose(&shape(sizes, 1), false, &h200(false)) {
-        Ok(Plan::Both(_, cut, _)) => Some(cut),
-        _ => None,
+fn the_tiles_of_a_mostly_empty_last_wave_are_sliced() {
+    let corner = |sizes| match Plan::choose(&shape(sizes, 1), false, &h200(false)) {
+        Ok(Plan::Packed(packed)) => packed.panels.tail.map(|tail| tail.corner),
+        other => panic!("{sizes:?}: {other:?}"),
     };
-    assert_eq!(cut([3072, 768, 8192]), Some(Cut::Rows(2816)));
-    assert_eq!(cut([2830, 765, 1100]), Some(Cut::Rows(2816)));
-    assert_eq!(cut([765, 2830, 1100]), Some(Cut::Columns(2816)));
-    assert_eq!([[2048; 3], [4096; 3], [2816, 768, 8192]].map(cut), [None; 3]);
+    assert_eq!(corner([3070, 765, 8190]), Some([22, 0]));
+    assert_eq!(corner([2830, 765, 1100]), Some([22, 0]));
+    assert_eq!(corner([765, 2830, 1100]), Some([0, 22]));
+    assert_eq!([[2048; 3], [2816, 768, 8192]].map(corner), [None; 2]);
+}
+
+#[test]
+fn many_tiles_with_a_short_k_take_the_persistent_product() {
+    for (sizes, batch) in [
+        ([1024, 1024, 64], 96),
+        ([200_000, 128, 128], 1),
+        ([16, 128, 128], 20_000),
+        ([20_011, 125, 108], 1),
+    ] {
+        assert!(fused(sizes, batch, &h200(false)).persistence.is_some(), "{sizes:?}");
+    }
 }
 
 #[test]
@@ -182,15 +194,13 @@ fn every_plan_can_be_launched_and_keeps_to_its_scratch_memory() {
                 assert!(
                     matches!(plan, Plan::Fused(_)) || machine.instructions == Instructions::Hopper
                 );
-                let (fused @ Fused { ranks, clusters, .. }, shape) = match plan {
-                    Plan::Fused(fused) => (fused, shape),
-                    Plan::Both(_, cut, fused) => (fused, cut.shapes(&shape)[1]),
-                    Plan::Packed(_) => continue,
-                };
-                assert!(shape.m > 0 && shape.n > 0);
+                let Plan::Fused(fused @ Fused { ranks, clusters, .. }) = plan else { continue };
                 assert!(ranks <= if machine.instructions == Instructions::Hopper { 8 } else { 1 });
-                assert!(fused.tiles(&shape).iter().product::<usize>() * ranks < 1 << 31);
-                assert!(clusters.max(batch) < 1 << 16);
+                let [across, down, deep] = fused.blocks(&shape);
+                assert!(across < 1 << 31 && down.max(deep) < 1 << 16);
+                let runs = fused.runs(&shape).iter().product::<usize>() * batch;
+                let run = fused.persistence.map_or(1, |it| it.run);
+                assert!(runs.div_ceil(across * deep) * run <= fused::MOST_TILES);
                 assert!(fused.slice_blocks(&shape) * fused::BLOCK * ranks * clusters >= k);
                 // The kernels count the subtotals in 32 bits.
                 assert!(fused.scratch_bytes(&shape) / 8 < 1 << 32);
@@ -203,7 +213,7 @@ fn every_plan_can_be_launched_and_keeps_to_its_scratch_memory() {
 /// How many there are along m, n and k.
 fn panels(sizes: [usize; 3], is_symmetric: bool) -> [usize; 3] {
     match Plan::choose(&shape(sizes, 1), is_symmetric, &h200(false)) {
-        Ok(Plan::Packed(Packed { panels, .. }) | Plan::Both(Packed { panels, .. }, ..)) => {
+        Ok(Plan::Packed(Packed { panels, .. })) => {
             let [m, n, k] = sizes;
             [m.div_ceil(panels.rows), n.div_ceil(panels.columns), k.div_ceil(panels.depth)]
         }
@@ -218,7 +228,7 @@ fn large_operands_are_packed_a_panel_at_a_time() {
     assert_eq!(panels([2050, 2040, 40_001], false), [1, 1, 2]);
     assert_eq!(panels([200_001, 770, 765], false), [2, 1, 1]);
     assert_eq!(panels([770, 200_001, 765], false), [1, 2, 1]);
-    assert!(panels([9001, 9003, 16_001], false).iter().product::<usize>() >= 4);
+    assert_eq!(panels([9001, 9003, 16_001], false), [1, 1, 3]);
     assert_eq!(panels([4099, 4099, 40_001], true), [1, 1, 2]);
 }
 
