@@ -123,7 +123,12 @@ __device__ void bulk_copy(void* to_shared, const TensorMap& from, uint3 at, bool
 }
 #endif
 
-// A barrier for `THREADS` threads, whose warps may reach it at different places. Tells whether any voted yes.
+// A barrier for `THREADS` threads, whose warps may reach it at different places.
+template <int THREADS> __device__ void meet_at_barrier(int barrier) {
+    asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
+// The same, and tells whether any voted yes. (NVRTC 12.1 can crash where the answer is not used.)
 template <int THREADS> __device__ bool vote_at_barrier(int barrier, bool vote) {
     unsigned any;
     asm volatile("{ .reg .pred vote, any; setp.ne.u32 vote, %2, 0; barrier.red.or.pred any, %1, %3, vote;"

@@ -91,7 +91,7 @@ template <Role ROLE> __device__ void take_tiles(Shared& shared, const Work& work
         }
     }
     let_next_kernel_start();
-    vote_at_barrier<THREADS>(3, false);
+    meet_at_barrier<THREADS>(2);
 #pragma unroll 1
     for (unsigned failure = 0; failure < uniform(handover.failures); failure++) {
         unsigned place = uniform(handover.failed[failure]);

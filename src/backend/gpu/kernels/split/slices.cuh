@@ -14,7 +14,7 @@ __device__ bool join_slices(Sums& own, Sums* all, unsigned slice, unsigned slice
 #pragma unroll 8
     for (int at = thread; at < sizeof(Sums) / 16; at += STORERS) ((uint4*)&all[slice])[at] = ((uint4*)&own)[at];
     __threadfence();
-    vote_at_barrier<STORERS>(1, false);
+    meet_at_barrier<STORERS>(1);
     if (!vote_at_barrier<STORERS>(1, thread == 0 && atomicAdd(&slices_done, 1) == slices - 1)) return false;
     __threadfence();
 
@@ -44,6 +44,6 @@ __device__ bool join_slices(Sums& own, Sums* all, unsigned slice, unsigned slice
         for (unsigned other = 0; other < slices && bits != 0; other++) bits &= __ldcg(&all[other].doubtful[at]);
         own.doubtful[at] = bits;
     }
-    vote_at_barrier<STORERS>(1, false);
+    meet_at_barrier<STORERS>(1);
     return true;
 }
