@@ -45,6 +45,9 @@ EXAMPLES = (
 SANITIZED = [
     ("inference::groups::", "tensor_maps::", "shared_owners::"),
     ("memory::", "copies::", "ordering::", "kernels::", "launches::", "indirect::", "graphs::"),
+    ("split::every_layout",),
+    ("split::a_result_of", "split::symmetry::", "split::exactness::"),
+    (PRODUCTS,),
 ]
 # These leak, fault or make the driver refuse on purpose.
 NOT_SANITIZED = ["at_exit", "a_kernel_faults", "bad_modules", "a_fault_is"]
@@ -151,7 +154,7 @@ def sanitizer(setup: Setup) -> list[Job]:
         "--report-api-errors=no",
         "--error-exitcode=1",
     ]
-    variables = {"GPU_MANAGER_ALLOCATOR": "separate", "SUITE_SANITIZED": "1"}
+    variables = {"GPU_MANAGER_ALLOCATOR": "separate", "SUITE_SANITIZED": "1", "SUITE_PRODUCTS": "1000"}
     tests = [name for name in ordinary_tests(setup) if not any(x in name for x in NOT_SANITIZED)]
     jobs = []
     for modules in SANITIZED:

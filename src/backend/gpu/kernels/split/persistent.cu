@@ -17,6 +17,7 @@ struct StagedTile {
     bool wide_is_b;
 
     __device__ int columns() const { return wide_is_b ? TILE : WIDTH; }
+    __device__ int row_of(unsigned entry) const { return wide_is_b ? entry / TILE : entry / WIDTH; }
     __device__ const float& at(int row, int column) const {
         return sums[row * (wide_is_b ? WIDE_ROW : NARROW_ROW) + column];
     }

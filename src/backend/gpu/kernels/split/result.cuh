@@ -10,8 +10,8 @@ enum Activation { NO_ACTIVATION, RELU, GELU };
 // The tanh form, as (1 + tanh u) / 2 = 1 / (1 + exp(-2 u)).
 __device__ float gelu(float x) { return __fdividef(x, 1 + __expf(-1.5957691216f * (x + 0.044715f * x * x * x))); }
 
-// Neighbours in a row of C, one or four. Left to itself, the compiler merges their accesses with those of
-// other branches, and so takes them apart.
+// Neighbours in a row of C, one or four. Left to itself, the compiler branches around their stores, or merges
+// them with those of other branches and so takes them apart.
 template <int N> struct alignas(N * 4) Run {
     float values[N];
 
@@ -22,13 +22,17 @@ template <int N> struct alignas(N * 4) Run {
         if (is_wanted) *this = *(const Run*)from;
     }
 
-    __device__ static void store(float* to, const float* values) {
+    __device__ static void store(float* to, const float* values, bool is_wanted) {
         if constexpr (N == 4) {
-            asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "f"(values[0]),
-                         "f"(values[1]), "f"(values[2]), "f"(values[3])
+            asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %5, 0;"
+                         "@wanted st.global.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(__cvta_generic_to_global(to)),
+                         "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"((unsigned)is_wanted)
                          : "memory");
         } else {
-            *to = *values;
+            asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted st.global.f32 [%0], %1; }" ::"l"(
+                             __cvta_generic_to_global(to)),
+                         "f"(*values), "r"((unsigned)is_wanted)
+                         : "memory");
         }
     }
 };
@@ -120,8 +124,6 @@ struct Result {
             for (float& x : products) x = activation == GELU ? gelu(x) : x < 0.0f ? 0.0f : x;
         }
 #pragma unroll
-        for (int i = 0; i < N; i += RUN) {
-            if (is_chosen(i)) Run<RUN>::store(entry(i), &products[i]);
-        }
+        for (int i = 0; i < N; i += RUN) Run<RUN>::store(entry(i), &products[i], is_chosen(i));
     }
 };

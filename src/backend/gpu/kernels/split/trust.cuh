@@ -66,6 +66,7 @@ struct ScaledTile : Sums {
     short row_shifts[TILE], column_shifts[TILE];
 
     __device__ static int columns() { return TILE; }
+    __device__ static int row_of(unsigned entry) { return entry / TILE; }
     __device__ float& at(int row, int column) { return sums[row][column ^ (row & 3) * 8]; }
     __device__ const float& at(int row, int column) const { return sums[row][column ^ (row & 3) * 8]; }
 

@@ -34,11 +34,11 @@ const TOTAL_CLUSTER: f64 = 0.027;
 
 // The persistent product: its launch, and handing each tile over.
 const PERSISTENT_LAUNCH: f64 = 2.2;
-const PERSISTENT_TILE: f64 = 0.9;
+const PERSISTENT_TILE: f64 = 0.8;
 /// What a block saves for each narrow line that is split already.
 const SPLIT_LINE: f64 = 0.002;
 /// What the storers take for 128 entries, where C's rows are aligned and where they are not.
-const DRAIN: [f64; 2] = [0.018, 0.033];
+const DRAIN: [f64; 2] = [0.018, 0.03];
 
 // The packed product. Its first pass reaches this share of the memory's bandwidth.
 const PACKED_LAUNCHES: f64 = 6.0;
