@@ -71,7 +71,18 @@ MUTANTS: dict[str, list[Edit]] = {
         ),
     ],
     "a free range forgets its history": [
-        Edit("src/memory/allocator/cache.rs", "after(last_use)", "after(last_use.and(None))"),
+        Edit(
+            "src/memory/allocator/cache.rs",
+            "let history = History::after(last_use)",
+            "let history = History::after(last_use.and(None))",
+        ),
+    ],
+    "a refilled block forgets its memory's history": [
+        Edit(
+            "src/memory/allocator/cache.rs",
+            ".history = History::after(last_use)",
+            ".history = History::after(last_use.and(None))",
+        ),
     ],
     "a page goes back before its history has passed": [
         Edit("src/memory/allocator/state.rs", "last.reaches(&run)", "last.reaches(&(0..0))"),

@@ -1,11 +1,11 @@
 //! Free ranges of addresses: best fit, splitting and merging. Every allocator here is built on it.
 #![forbid(unsafe_code)]
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 
+use super::sorted::{Place, Sorted};
 use crate::backend::Address;
 
 /// The owner of a range that anyone may take.
@@ -28,9 +28,9 @@ impl Past for () {
 #[derive(Default)]
 pub(super) struct FreeRanges<P> {
     /// Each range's start and past, by its end, which stays when its front is taken.
-    by_end: BTreeMap<Address, (Address, P)>,
+    by_end: Sorted<Address, (Address, P)>,
     /// Each range's owner, size and start.
-    by_size: BTreeSet<(u64, usize, Address)>,
+    by_size: Sorted<(u64, usize, Address), ()>,
     /// No range reaches across these.
     borders: FxHashSet<Address>,
 }
@@ -57,50 +57,68 @@ impl<P: Past> FreeRanges<P> {
             return;
         }
         let agree = |a: &P, b: &P| a.owner() == b.owner() || a.owner().min(b.owner()) == NOBODY;
-        while self.by_end.get(&start).is_some_and(|(_, before)| agree(before, &past))
-            && !self.borders.contains(&start)
+        let mut place = self.by_end.seek(&start);
+        while let Some((last, (_, before))) = self.by_end.get(place)
+            && *last == start
         {
-            let (first, before) = self.remove(start);
+            if !agree(before, &past) || self.borders.contains(&start) {
+                place = self.by_end.seek(&end);
+                break;
+            }
+            let (first, before, next) = self.remove(place);
             past.merge(before);
             start = first;
+            // Two neighbours of one range may have been kept apart.
+            place = self.by_end.before(next).filter(|&at| self.ends_at(at, start)).unwrap_or(next);
         }
-        while let Some((&last, (first, after))) = self.by_end.range(end..).next()
-            && *first == end
+        while let Some(&(last, (first, ref after))) = self.by_end.get(place)
+            && first == end
             && agree(after, &past)
             && !self.borders.contains(&end)
         {
-            past.merge(self.remove(last).1);
+            let (_, after, next) = self.remove(place);
+            past.merge(after);
             end = last;
+            place = next;
         }
-        self.insert_apart(start..end, past);
+        self.by_size.insert((past.owner(), end - start, start), ());
+        self.by_end.insert_at(place, end, (start, past));
+    }
+
+    #[inline]
+    fn ends_at(&self, place: Place, end: Address) -> bool {
+        self.by_end.get(place).is_some_and(|(last, _)| *last == end)
     }
 
     /// Frees `range` without merging it.
     pub(super) fn insert_apart(&mut self, range: Range<Address>, past: P) {
         if !range.is_empty() {
-            self.by_size.insert((past.owner(), range.len(), range.start));
+            self.by_size.insert((past.owner(), range.len(), range.start), ());
             self.by_end.insert(range.end, (range.start, past));
         }
     }
 
-    fn remove(&mut self, end: Address) -> (Address, P) {
-        let (start, past) = self.by_end.remove(&end).expect("the range is free");
+    /// Gives the range's start and past, and the place of the next.
+    #[inline]
+    fn remove(&mut self, place: Place) -> (Address, P, Place) {
+        let ((end, (start, past)), next) = self.by_end.remove_at(place);
         self.by_size.remove(&(past.owner(), end - start, start));
-        (start, past)
+        (start, past, next)
     }
 
     /// Takes `part` out of the one free range that has it all.
     pub(super) fn take(&mut self, part: Range<Address>) -> P {
-        let found = self.by_end.range_mut(part.end..).next();
-        let (&end, (first, past)) =
-            found.filter(|free| free.1.0 <= part.start).expect("it is free");
+        let place = self.by_end.seek(&part.end);
+        let found = self.by_end.get_mut(place).filter(|(_, (first, _))| *first <= part.start);
+        let &mut (end, (ref mut first, ref past)) = found.expect("it is free");
         let start = std::mem::replace(first, part.end);
         let owner = past.owner();
         self.by_size.remove(&(owner, end - start, start));
         let past = if part.end == end {
-            self.by_end.remove(&end).expect("it was just found").1
+            let ((_, (_, past)), _) = self.by_end.remove_at(place);
+            past
         } else {
-            self.by_size.insert((owner, end - part.end, part.end));
+            self.by_size.insert((owner, end - part.end, part.end), ());
             past.clone()
         };
         if start < part.start {
@@ -110,15 +128,14 @@ impl<P: Past> FreeRanges<P> {
     }
 
     /// The ranges of `owner` that have `bytes`: the smallest first, and of those the lowest.
+    #[inline]
     pub(super) fn fits(&self, owner: u64, bytes: usize) -> impl Iterator<Item = Range<Address>> {
-        let fits = self.by_size.range((owner, bytes, 0)..).take_while(move |fit| fit.0 == owner);
-        fits.map(|&(_, bytes, start)| start..start + bytes)
+        owned(self.by_size.upwards(&(owner, bytes, 0)), owner)
     }
 
     /// The ranges of `owner`, the largest first.
     pub(super) fn largest(&self, owner: u64) -> impl Iterator<Item = Range<Address>> {
-        let owned = self.by_size.range((owner, 0, 0)..=(owner, usize::MAX, Address::MAX));
-        owned.rev().map(|&(_, bytes, start)| start..start + bytes)
+        owned(self.by_size.downwards(&(owner, usize::MAX, Address::MAX)), owner)
     }
 
     /// Takes the front of the best fit among the ranges that have no owner.
@@ -129,12 +146,13 @@ impl<P: Past> FreeRanges<P> {
 
     /// Those who own a range.
     pub(super) fn owners(&self) -> impl Iterator<Item = u64> {
-        let next = |&owner: &u64| Some(self.by_size.range((owner + 1, 0, 0)..).next()?.0);
+        let next = |&owner: &u64| Some(self.by_size.upwards(&(owner + 1, 0, 0)).next()?.0.0);
         std::iter::successors(Some(NOBODY), next).skip(1)
     }
 
     pub(super) fn ending_at(&self, end: Address) -> Option<(Range<Address>, &P)> {
-        self.by_end.get(&end).map(|(start, past)| (*start..end, past))
+        let (last, (start, past)) = self.by_end.get(self.by_end.seek(&end))?;
+        (*last == end).then_some((*start..end, past))
     }
 
     /// The free ranges that touch `range`, which is not free itself.
@@ -143,16 +161,25 @@ impl<P: Past> FreeRanges<P> {
         range: &Range<Address>,
     ) -> impl Iterator<Item = (Range<Address>, &P)> {
         let after =
-            self.by_end.range(range.end + 1..).next().filter(|after| after.1.0 == range.end);
-        [Some(range.start), after.map(|after| *after.0)]
+            self.by_end.upwards(&(range.end + 1)).next().filter(|after| after.1.0 == range.end);
+        [Some(range.start), after.map(|after| after.0)]
             .into_iter()
             .filter_map(|end| self.ending_at(end?))
     }
 
     /// All ranges, by address.
     pub(super) fn iter(&self) -> impl DoubleEndedIterator<Item = (Range<Address>, &P)> {
-        self.by_end.iter().map(|(&end, (start, past))| (*start..end, past))
+        self.by_end.iter().map(|(end, (start, past))| (*start..*end, past))
     }
+}
+
+/// The ranges at the start of `entries` that are `owner`'s.
+#[inline]
+fn owned<'a>(
+    entries: impl Iterator<Item = &'a ((u64, usize, Address), ())>,
+    owner: u64,
+) -> impl Iterator<Item = Range<Address>> {
+    entries.map_while(move |&((by, bytes, start), ())| (by == owner).then(|| start..start + bytes))
 }
 
 #[cfg(test)]
@@ -220,6 +247,17 @@ mod tests {
                 assert_eq!(ranges, runs(&cells), "seed {seed}");
             }
         }
+    }
+
+    #[test]
+    fn a_range_takes_in_all_neighbours_that_were_kept_apart() {
+        let mut free = FreeRanges::<u128>::default();
+        for at in (0..120).filter(|&at| at != 70) {
+            free.insert_apart(at..at + 1, 1 << at);
+        }
+        free.insert(70..71, 1 << 70);
+        assert_eq!(free.iter().collect::<Vec<_>>(), [(0..120, &((1 << 120) - 1))]);
+        assert_eq!(free.largest(NOBODY).map(|range| range.len()).collect::<Vec<_>>(), [120]);
     }
 
     #[test]

@@ -11,6 +11,7 @@ mod peer_copies;
 mod pinned;
 #[cfg(target_os = "linux")]
 mod shared;
+mod sorted;
 
 use std::sync::Arc;
 

@@ -12,6 +12,7 @@ use spin::relax::Yield;
 
 use super::Tier;
 use super::peak::Part;
+use super::sizes::Sizes;
 use super::state::Taken;
 use crate::backend::Pattern;
 use crate::context::Timeline;
@@ -19,10 +20,13 @@ use crate::error::Result;
 use crate::memory::Memory;
 use crate::memory::buffer::{Block, Origin, OwnedBlock};
 use crate::order::{Access, History, Operation, Target};
+use crate::process::entry::Dropping;
 use crate::trace::Tag;
 
-/// A cache holds a page's worth of small blocks, and this many large ones.
+/// A cache holds a page's worth of small blocks, and this many of each other heap.
 const LARGE_BLOCKS: usize = 8;
+/// It also keeps this many blocks without their memory. Making and dropping one costs as much as a best fit.
+const BLANK_BLOCKS: usize = 256;
 
 type Large = ArrayVec<Arc<Block>, LARGE_BLOCKS>;
 
@@ -39,8 +43,11 @@ struct State {
     /// Small blocks, by size. Only this stream may still be using a cached block.
     small: FxHashMap<usize, Vec<Arc<Block>>>,
     small_bytes: usize,
-    /// They stay only until a large block has to be found elsewhere, whose best fit they would spoil.
-    large: Large,
+    /// Those of each other heap. They stay only until a block has to be found there, whose best fit they
+    /// would spoil.
+    large: [Large; Sizes::HEAPS - 1],
+    /// Blocks of no bytes, to which nothing else refers.
+    blanks: Vec<Arc<Block>>,
     /// The bytes of this cache's blocks that have an owner, and of those that lie here.
     in_use: Part,
     cached: Part,
@@ -53,7 +60,8 @@ impl Cache {
         let state = Mutex::new(State {
             small: FxHashMap::default(),
             small_bytes: 0,
-            large: Large::new(),
+            large: Default::default(),
+            blanks: Vec::new(),
             in_use: memory.allocator.peak_in_use.part(),
             cached: memory.allocator.peak_cached.part(),
             is_open: sizes.is_reused,
@@ -74,15 +82,17 @@ impl Cache {
         context.check_awake()?;
         let sizes = &self.memory.allocator.sizes;
         let bytes = sizes.block(bytes);
+        let list = large_list(sizes, bytes);
         let mut state = self.state.lock();
-        let block = match state.take(bytes, sizes.is_small(bytes)) {
+        let block = match state.take(bytes, list) {
             Some(block) => {
                 block.resource.tag.iter().for_each(|tag| tag.reuse(place));
                 block
             }
             None => {
-                let evicted = (!sizes.is_small(bytes)).then(|| state.take_large());
-                MutexGuard::unlocked(&mut state, || self.miss(evicted, bytes, place))?
+                let evicted = list.map(|list| state.take_large(list));
+                let blank = state.blanks.pop();
+                MutexGuard::unlocked(&mut state, || self.miss(evicted, blank, bytes, place))?
             }
         };
         state.in_use.add(bytes as u64);
@@ -110,11 +120,52 @@ impl Cache {
     fn miss(
         self: &Arc<Self>,
         evicted: Option<Large>,
+        blank: Option<Arc<Block>>,
         bytes: usize,
         place: &'static Location<'static>,
     ) -> Result<Arc<Block>> {
-        drop(evicted);
-        self.cut(bytes, place).map(Arc::new)
+        if let Some(evicted) = evicted {
+            evicted.into_iter().for_each(|block| self.evict(block));
+        }
+        match blank.and_then(|blank| self.refill(blank, bytes, place)) {
+            Some(block) => Ok(block),
+            None => self.cut(bytes, place).map(Arc::new),
+        }
+    }
+
+    /// Gives a blank block memory, if a free range on the device has it.
+    #[inline]
+    fn refill(
+        &self,
+        mut blank: Arc<Block>,
+        bytes: usize,
+        place: &'static Location<'static>,
+    ) -> Option<Arc<Block>> {
+        let block = Arc::get_mut(&mut blank)?;
+        let tag = block.resource.tag.as_ref()?;
+        tag.resize(bytes);
+        tag.reuse(place);
+        let (address, last_use) = self.memory.allocator.take(&self.timeline, tag)?;
+        block.address = address;
+        block.bytes = bytes;
+        block.resource.history = History::after(last_use);
+        Some(blank)
+    }
+
+    /// Gives a recycled block's memory back to its heap, and keeps the rest of it if there is room.
+    fn evict(&self, mut evicted: Arc<Block>) {
+        let Some(block) = Arc::get_mut(&mut evicted) else { return };
+        let _dropping = Dropping::begin();
+        self.memory.allocator.free(block, self.timeline.id);
+        block.bytes = 0;
+        block.resource.history = History::default();
+        // A trace may still show the tag, with its size.
+        if block.resource.tag.as_ref().is_some_and(|tag| Arc::strong_count(tag) == 1) {
+            let mut state = self.state.lock();
+            if state.is_open && state.blanks.len() < BLANK_BLOCKS {
+                state.blanks.push(evicted);
+            }
+        }
     }
 
     #[inline]
@@ -159,9 +210,10 @@ impl Cache {
     /// Gives every block back to its heap.
     pub(super) fn empty(&self) {
         let mut state = self.state.lock();
-        let blocks = (state.take_small(), state.take_large());
+        let blocks = (state.take_small(), [0, 1].map(|list| state.take_large(list)));
+        let blanks = mem::take(&mut state.blanks);
         drop(state);
-        drop(blocks);
+        drop((blocks, blanks));
     }
 
     /// From now on, blocks that come back go straight to their heaps.
@@ -172,13 +224,18 @@ impl Cache {
     }
 }
 
+/// Which of [`State::large`] has blocks of this size, unless they are small.
+#[inline]
+fn large_list(sizes: &Sizes, bytes: usize) -> Option<usize> {
+    sizes.heap(bytes).checked_sub(1)
+}
+
 impl State {
     #[inline]
-    fn take(&mut self, bytes: usize, is_small: bool) -> Option<Arc<Block>> {
-        let block = if is_small {
-            self.small.get_mut(&bytes)?.pop().inspect(|_| self.small_bytes -= bytes)?
-        } else {
-            self.large.swap_remove(self.large.iter().rposition(|block| block.bytes == bytes)?)
+    fn take(&mut self, bytes: usize, list: Option<usize>) -> Option<Arc<Block>> {
+        let block = match list.map(|list| &mut self.large[list]) {
+            None => self.small.get_mut(&bytes)?.pop().inspect(|_| self.small_bytes -= bytes)?,
+            Some(large) => large.swap_remove(large.iter().rposition(|block| block.bytes == bytes)?),
         };
         self.cached.subtract(bytes as u64);
         Some(block)
@@ -189,9 +246,9 @@ impl State {
         mem::take(&mut self.small)
     }
 
-    fn take_large(&mut self) -> Large {
-        self.cached.subtract(self.large.iter().map(|block| block.bytes as u64).sum());
-        self.large.take()
+    fn take_large(&mut self, list: usize) -> Large {
+        self.cached.subtract(self.large[list].iter().map(|block| block.bytes as u64).sum());
+        self.large[list].take()
     }
 }
 
@@ -209,26 +266,32 @@ impl Origin for Cache {
         let mut state = self.state.lock();
         state.in_use.subtract(bytes as u64);
         let sizes = &self.memory.allocator.sizes;
-        if !(is_home && state.is_open) || (state.large.is_full() && !sizes.is_small(bytes)) {
+        let list = large_list(sizes, bytes);
+        if !(is_home && state.is_open) || list.is_some_and(|list| state.large[list].is_full()) {
             drop(state);
-            return drop(block);
+            return self.evict(block);
         }
         state.cached.add(bytes as u64);
-        if sizes.is_small(bytes) {
+        if let Some(list) = list {
+            state.large[list].push(block);
+        } else {
             state.small_bytes += bytes;
             state.small.entry(bytes).or_default().push(block);
-        } else {
-            state.large.push(block);
         }
         // Starting afresh costs no more for each block than choosing would, and drops stale sizes.
         let evicted = (state.small_bytes > sizes.page).then(|| state.take_small());
         drop(state);
-        drop(evicted);
+        if let Some(evicted) = evicted {
+            evicted.into_values().flatten().for_each(|block| self.evict(block));
+        }
         self.memory.allocator.trace();
     }
 
     /// A block that a graph or chunks held last has not been recycled first.
     fn free(&self, block: &Block) {
+        if block.bytes == 0 {
+            return;
+        }
         if block.resource.tag.as_ref().is_some_and(|tag| tag.place().is_some()) {
             self.state.lock().in_use.subtract(block.bytes as u64);
         }

@@ -217,3 +217,20 @@ fn pinning_takes_at_most_an_eighth_more() {
         );
     }
 }
+
+/// A cache reuses the records of the blocks that it evicts.
+#[test]
+fn a_buffer_of_another_size_inherits_nothing_from_a_dropped_one() {
+    let rig = paged(Config::default().memory_limit(16 << 20));
+    for size in (3..10).rev() {
+        let mut buffer = rig.stream.alloc::<u8>(size * MIB).unwrap();
+        assert_eq!(stats(&rig).in_use as usize, size * MIB);
+        let largest = format!("largest: buffer of {size}.0 MiB from");
+        if size < 6 {
+            assert_fails(rig.stream.alloc::<u8>(16 * MIB), &largest);
+        }
+        assert_all(&rig.get(&buffer), 0);
+        rig.stream.fill(&mut buffer, 7).unwrap();
+        buffer.set_label("old");
+    }
+}
