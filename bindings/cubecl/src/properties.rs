@@ -60,7 +60,12 @@ impl<'a> Target<'a> {
         let architecture = CudaArchitecture { version: capability, tensor_cores };
         let fragments = CudaCmmaCompiler::Cpp.supported_cmma_combinations(&architecture);
         shared::register_wmma_features(fragments, &mut properties);
-        let plain = cubecl_cpp::cuda::supported_mma_combinations(&architecture);
+        let mut plain = cubecl_cpp::cuda::supported_mma_combinations(&architecture);
+        // CubeCL lists floats of up to 8 bits from 8.9 on, but writes an instruction that only 12 has.
+        if !(120..130).contains(&capability) {
+            let is_narrow = |of: ElemType| matches!(of, ElemType::Float(_)) && of.size_bits() <= 8;
+            plain.retain(|product| !is_narrow(product.a_type) && !is_narrow(product.b_type));
+        }
         shared::register_mma_features(plain, &mut properties);
         let scaled = cubecl_cpp::cuda::supported_scaled_mma_combinations(&architecture);
         shared::register_scaled_mma_features(scaled, &mut properties);
