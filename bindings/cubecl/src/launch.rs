@@ -42,17 +42,19 @@ impl Launcher {
         for (index, resource) in resources.iter().enumerate() {
             let io = program.io.as_ref().and_then(|io| io.get(index));
             let io = io.or(arguments.declared_io.get(index));
+            let is_only_read = io.is_some_and(|io| !io.is_writable());
             // SAFETY: no buffer is pinned, and a launch may name the same bytes twice.
             let written = |binding| memory.view(binding).map(|view| unsafe { view.assume_mut() });
             match resource {
-                KernelResource::Buffer(binding) if io.is_some_and(|io| !io.is_writable()) => {
+                KernelResource::Buffer(binding) if is_only_read => {
                     launch.read_view(memory.view(binding)?)
                 }
                 KernelResource::Buffer(binding) => launch.write_view(written(binding)?),
-                KernelResource::TensorMap(_) if program.unused_maps.contains(&index) => {
+                KernelResource::TensorMap(_) if program.maps.unused.contains(&index) => {
                     launch.value_bytes(&UNUSED_MAP)
                 }
-                // CubeCL cannot tell whether a kernel stores through a map.
+                KernelResource::TensorMap(map) if is_only_read => launch
+                    .read_tensor_map(memory.view(&map.binding)?, &tensor_map::describe(&map.map)?),
                 KernelResource::TensorMap(map) => launch
                     .write_tensor_map(written(&map.binding)?, &tensor_map::describe(&map.map)?),
             };

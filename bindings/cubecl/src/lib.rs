@@ -7,7 +7,7 @@
 //! | `server` | CubeCL's `Server` trait |
 //! | `streams`, `graph`, `profile` | A stream for each of CubeCL's; captures and replays; timing |
 //! | `memory`, `copy` | A buffer for each handle; tensors from and to the host |
-//! | `program`, `launch`, `tensor_map` | Compiling a kernel, and naming its arguments |
+//! | `program`, `names`, `launch`, `tensor_map` | Compiling a kernel, and naming its arguments |
 //! | `call` | The library's own calls among the kernels |
 //! | `failure` | Errors, which CubeCL reports when the bytes that they left unwritten are read |
 
@@ -17,6 +17,7 @@ mod failure;
 mod graph;
 mod launch;
 mod memory;
+mod names;
 mod profile;
 mod program;
 mod properties;

@@ -10,7 +10,7 @@ use cubecl_server::kernel::{
     BufferIOAttr, CompiledKernel, CubeKernel, DebugInformation, define_kernel,
 };
 use cubecl_server::server::{
-    KernelArguments, KernelResource, LaunchError, ResourceLimitError, ServerError, ServerUtilities,
+    KernelArguments, LaunchError, ResourceLimitError, ServerError, ServerUtilities,
 };
 use cubecl_server::validation::{validate_cube_dim, validate_units};
 use gpu_device_manager::Device;
@@ -18,6 +18,8 @@ use gpu_device_manager::kernel::{Kernel, Module, Source};
 use rustc_hash::FxHashMap;
 
 use crate::failure::{catch_panic, translate};
+use crate::names;
+use crate::tensor_map::MapUses;
 
 pub(crate) struct Program {
     pub(crate) kernel: Kernel,
@@ -25,8 +27,7 @@ pub(crate) struct Program {
     pub(crate) shared_memory: u32,
     /// What it does with each resource, unless its source was written by hand.
     pub(crate) io: Option<Vec<BufferIOAttr>>,
-    /// The tensor maps that it takes only for their shapes, which need not fit their buffers.
-    pub(crate) unused_maps: Vec<usize>,
+    pub(crate) maps: MapUses,
     /// Whether its scalars are a parameter, and not in device memory.
     pub(crate) has_grid_constants: bool,
 }
@@ -47,10 +48,11 @@ impl Programs {
         Self { device, options, utilities, known: FxHashMap::default() }
     }
 
+    /// After an error, `arguments` declare what the kernel would have written.
     pub(crate) fn get(
         &mut self,
         kernel: &dyn CubeKernel,
-        arguments: &KernelArguments,
+        arguments: &mut KernelArguments,
     ) -> Result<Arc<Program>, ServerError> {
         let id = kernel.id();
         if let Some(known) = self.known.get(&id) {
@@ -65,22 +67,22 @@ impl Programs {
         &self,
         id: &KernelId,
         kernel: &dyn CubeKernel,
-        arguments: &KernelArguments,
+        arguments: &mut KernelArguments,
     ) -> Result<Program, ServerError> {
         let ServerUtilities { properties, logger, .. } = &*self.utilities;
+        let definition = define_kernel(kernel).map_err(LaunchError::from)?;
+        let maps = MapUses::of(kernel, &definition, arguments);
+        maps.narrow(&mut arguments.declared_io);
         validate_cube_dim(properties, id)?;
         validate_units(properties, id)?;
-        let definition = define_kernel(kernel).map_err(LaunchError::from)?;
-        let is_unused_map = |&index: &usize| {
-            matches!(arguments.resources[index], KernelResource::TensorMap(_))
-                && kernel.source().is_none()
-                && !definition.body.kernel_arg(index).is_used(definition.body.ctx())
-        };
-        let unused_maps = (0..arguments.resources.len()).filter(is_unused_map).collect();
 
         let generator = &mut CppCompiler::<Cuda>::default();
         let generated = CompiledKernel::compile(kernel, definition, generator, &self.options);
         let mut generated = generated.map_err(LaunchError::from)?;
+        if kernel.source().is_none() {
+            generated.source = names::in_fixed_order(&generated.source);
+        }
+        generated.io.iter_mut().for_each(|io| maps.narrow(io));
         generated.debug_info = Some(DebugInformation::new("cpp", id.clone()));
         logger.log_compilation(&generated);
         let requested = generated.repr.map_or(0, |code| code.shared_memory_size);
@@ -103,7 +105,7 @@ impl Programs {
             threads: <(u32, u32, u32)>::from(generated.cube_dim).into(),
             shared_memory: requested as u32,
             io: generated.io,
-            unused_maps,
+            maps,
             has_grid_constants: self.options.supports_features.grid_constants,
         })
     }

@@ -220,7 +220,7 @@ impl Server for CudaServer {
         &mut self,
         kernel: Box<dyn CubeKernel>,
         count: CubeCount,
-        arguments: KernelArguments,
+        mut arguments: KernelArguments,
         id: StreamId,
         mode: LaunchMode,
     ) {
@@ -230,7 +230,7 @@ impl Server for CudaServer {
             }
             return;
         }
-        let program = self.programs.get(&*kernel, &arguments).map_err(Failure::from);
+        let program = self.programs.get(&*kernel, &mut arguments).map_err(Failure::from);
         if mode.is_skipped() {
             return program.err().iter().for_each(|failure| self.profiles.fail(failure));
         }

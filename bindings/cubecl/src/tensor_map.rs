@@ -1,14 +1,66 @@
 //! CubeCL lists a tensor map's dimensions from the outermost, with strides in elements. The library, like
 //! CUDA, starts at the innermost and counts bytes.
 
+use cubecl_core::ir::dialect::tma::{TmaLoadIm2colOp, TmaLoadOp};
+use cubecl_core::ir::prelude::Operation;
 use cubecl_core::ir::{ElemType, FloatKind};
-use cubecl_server::server::{ServerError, TensorMapMeta};
+use cubecl_server::kernel::{BufferIOAttr, CubeKernel, KernelDefinition};
+use cubecl_server::server::{KernelArguments, KernelResource, ServerError, TensorMapMeta};
 use cubecl_server::tma::{
     OobFill, TensorMapFormat, TensorMapInterleave, TensorMapPrefetch, TensorMapSwizzle,
 };
 use gpu_device_manager::kernel::{TensorMap, TensorMapElement};
 
 use crate::failure::generic;
+
+/// What a kernel does with its tensor maps, which go by their indices among the resources.
+///
+/// CubeCL counts every map as written. A launch that fails would so mark its inputs, and the autotuner
+/// tries products that fail on a model's own tensors.
+#[derive(Default)]
+pub(crate) struct MapUses {
+    /// Those that it takes only for their shapes, which need not fit their buffers.
+    pub(crate) unused: Vec<usize>,
+    /// Those that nothing but loads use.
+    only_loaded: Vec<usize>,
+}
+
+impl MapUses {
+    pub(crate) fn of(
+        kernel: &dyn CubeKernel,
+        definition: &KernelDefinition,
+        arguments: &KernelArguments,
+    ) -> Self {
+        let mut found = Self::default();
+        if kernel.source().is_some() {
+            return found;
+        }
+        let context = definition.body.ctx();
+        let is_load = |operation| {
+            Operation::is_op::<TmaLoadOp>(operation, context)
+                || Operation::is_op::<TmaLoadIm2colOp>(operation, context)
+        };
+        for (index, resource) in arguments.resources.iter().enumerate() {
+            let KernelResource::TensorMap(_) = resource else { continue };
+            let uses = definition.body.kernel_arg(index).uses(context);
+            if uses.is_empty() {
+                found.unused.push(index);
+            }
+            if uses.iter().all(|each| is_load(each.user_op())) {
+                found.only_loaded.push(index);
+            }
+        }
+        found
+    }
+
+    pub(crate) fn narrow(&self, io: &mut [BufferIOAttr]) {
+        for &index in &self.only_loaded {
+            if let Some(io) = io.get_mut(index) {
+                *io = BufferIOAttr::ReadOnly;
+            }
+        }
+    }
+}
 
 fn unsupported(what: impl std::fmt::Debug) -> ServerError {
     generic(format!("this runtime has no tensor maps with {what:?}"))

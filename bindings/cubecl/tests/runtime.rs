@@ -10,6 +10,7 @@ use cubecl_core as cubecl;
 use cubecl_core::bytes::Bytes;
 use cubecl_core::environment::stream::StreamId;
 use cubecl_core::future::block_on;
+use cubecl_core::prelude::barrier::Barrier;
 use cubecl_core::prelude::*;
 use cubecl_core::runtime_tests::{allocation_mode, out_of_memory, read_lazy, stream_errors};
 use cubecl_core::server::{Handle, MemoryLayout};
@@ -183,6 +184,46 @@ fn a_failure_stays_on_the_bytes_that_nothing_has_written_since() {
     assert_eq!(read(&client, &y.clone().offset_end(8)), [5.0, 6.0]);
     write(&client, &x, &[0.0; 5]);
     assert_fails(client.read_one(x), "the view 0..20 does not fit a buffer of 16");
+}
+
+#[cube(launch)]
+fn copy_tile(
+    input: &TensorMap<f32, Tiled>,
+    output: &mut TensorMap<f32, Tiled>,
+    #[comptime] is_refused: bool,
+) {
+    if is_refused {
+        push_validation_error("refused on purpose".to_string());
+    }
+    let barrier = Barrier::shared(CUBE_DIM, UNIT_POS == 0);
+    sync_async_proxy_shared();
+    let mut tile: Shared<[f32]> = Shared::new_aligned_slice(512usize * 4, 128usize);
+    barrier.tma_load_2d(input, tile.as_mut_slice(), 0, 0);
+    barrier.wait(barrier.arrive_and_expect_tx(1, 512 * 4 * 4));
+    tma_store_2d(tile.as_slice(), output, 0, 0);
+    tma_group_commit();
+    tma_group_wait_read(0usize);
+}
+
+/// The autotuner tries such tiles on a model's weights. No GPU takes one of 512 rows.
+#[test]
+fn a_failed_launch_marks_only_the_tensor_maps_that_it_stores_through() {
+    let (client, _turn) = client();
+    for is_refused in [false, true] {
+        let [x, y] = [(); 2].map(|()| upload(&client, &[1.0; 512 * 4]));
+        let [input, output] = [&x, &y].map(|handle| {
+            // SAFETY: the handles have so many elements.
+            let tensor = unsafe {
+                TensorArg::from_raw_parts(handle.clone(), [4, 1].into(), [512, 4].into())
+            };
+            let tiles = TiledArgs { tile_size: [512, 4].into() };
+            TensorMapArg::new(tiles, tensor, f32::elem_type_native())
+        });
+        let (count, dim) = (CubeCount::new_single(), CubeDim::new_1d(1));
+        copy_tile::launch(&client, count, dim, input, output, is_refused);
+        assert_fails(client.read_one(y), "never written");
+        assert_eq!(read(&client, &x), [1.0; 512 * 4]);
+    }
 }
 
 #[test]
