@@ -32,7 +32,7 @@ pub fn matmul<const D: usize>(a: Tensor<D>, b: Tensor<D>) -> Tensor<D> {
     multiply(a, b, None, None)
 }
 
-/// [`matmul`] in this precision, forward and backward.
+/// [`matmul`] with this precision for `f32`, forward and backward. Other types have only their own.
 #[track_caller]
 pub fn matmul_in<const D: usize>(precision: Precision, a: Tensor<D>, b: Tensor<D>) -> Tensor<D> {
     multiply(a, b, None, Some(precision))

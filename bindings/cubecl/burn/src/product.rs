@@ -68,7 +68,7 @@ fn enqueue(
     let product = Product {
         stored: [stored_a, stored_b, stored_c],
         levels: layout::levels(dimensions),
-        precision,
+        precision: precision.filter(|_| matches!(c.dtype, DType::F32 | DType::Flex32)),
     };
     let inputs: Vec<_> = [&a, &b].into_iter().chain(&bias).map(|input| &input.handle).collect();
     let dtype = c.dtype;

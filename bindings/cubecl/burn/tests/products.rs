@@ -107,12 +107,12 @@ fn each_type_and_precision_multiplies() {
     let (a, b) = factors([5, 7], [7, 3]);
     for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
         let [x, y] = [&a, &b].map(|factor| factor.upload_as(dtype, &Device::cuda(0)));
+        for precision in [Precision::Full, Precision::Split, Precision::Tf32] {
+            a.times(&b).check(matmul_in(precision, x.clone(), y.clone()));
+        }
         let product = matmul(x, y);
         assert_eq!(product.dtype(), dtype);
         a.times(&b).check(product);
-    }
-    for precision in [Precision::Full, Precision::Split, Precision::Tf32] {
-        a.times(&b).check(matmul_in(precision, a.upload(), b.upload()));
     }
 }
 
