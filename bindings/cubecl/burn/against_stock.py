@@ -28,14 +28,15 @@ class Training:
     mebibytes: int
 
 
-def build(folder: Path) -> None:
+def build(folder: Path, is_cpp: bool) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     cargo: list[str | Path] = ["cargo", "build", "--release", "--target-dir", TARGET]
     subprocess.check_call([*cargo, "--locked", "--example=transformer"], cwd=HERE)
     shutil.copy(TARGET / "release/examples/transformer", folder)
     # So both have the same version of each crate that they share.
     shutil.copy(HERE.parent / "Cargo.lock", HERE / "stock")
-    subprocess.check_call(cargo, cwd=HERE / "stock")
+    features = ["--features=cpp"] if is_cpp else []
+    subprocess.check_call([*cargo, *features], cwd=HERE / "stock")
     shutil.copy(TARGET / "release/stock", folder)
 
 
@@ -65,13 +66,14 @@ def run(folder: Path, arguments: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpp", action="store_true", help="build stock with NVRTC as its compiler")
     parser.add_argument("action", choices=["build", "run"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="such as --layers 4")
     options = parser.parse_args()
     try:
         if options.action == "build":
-            build(options.folder.resolve())
+            build(options.folder.resolve(), options.cpp)
         else:
             run(options.folder.resolve(), options.arguments)
     except (OSError, subprocess.SubprocessError) as error:

@@ -33,7 +33,7 @@ pub struct Options {
     /// The tokens of a sequence
     #[arg(long, default_value_t = 128, value_parser = positive())]
     tokens: usize,
-    /// Steps that are not timed, in which kernels are compiled and tuned
+    /// Steps that are not timed
     #[arg(long, default_value_t = 10, value_parser = positive())]
     warm_up: usize,
     /// Steps that are timed
@@ -138,6 +138,13 @@ fn sequences(options: &Options, step: usize, shift: usize, device: &Device) -> T
     Tensor::from_data(TensorData::new(all, [batch * tokens]), device)
 }
 
+struct Training {
+    /// The first and the last.
+    losses: [f32; 2],
+    milliseconds: f64,
+    mebibytes: u64,
+}
+
 impl Options {
     pub fn device(&self) -> Result<Device, Box<dyn Error>> {
         if !self.width.is_multiple_of(self.heads) {
@@ -153,13 +160,29 @@ impl Options {
         Ok(device.autodiff())
     }
 
-    /// Prints one line. Each call starts from the same weights, and with no cached memory.
+    /// Prints one line. A rehearsal compiles and tunes the kernels, so that the tuner's memory does not count.
     pub fn train<P: Projection>(
         &self,
         name: &str,
         device: &Device,
         convert: impl Fn(nn::Linear) -> P,
     ) -> Result<(), Box<dyn Error>> {
+        self.run(1, device, &convert)?;
+        let Training { losses: [first, last], milliseconds, mebibytes } =
+            self.run(self.steps, device, &convert)?;
+        println!(
+            "{name}: loss from {first:.4} to {last:.4}, {milliseconds:.2} ms a step, {mebibytes} MiB reserved"
+        );
+        Ok(())
+    }
+
+    /// Each call starts from the same weights, and with no cached memory.
+    fn run<P: Projection>(
+        &self,
+        steps: usize,
+        device: &Device,
+        convert: impl Fn(nn::Linear) -> P,
+    ) -> Result<Training, Box<dyn Error>> {
         device.sync()?;
         device.memory_cleanup();
         device.seed(1);
@@ -167,7 +190,7 @@ impl Options {
         let mut optimizer = AdamConfig::new().init();
         let mut losses = Vec::new();
         let mut start = Instant::now();
-        for step in 0..self.warm_up + self.steps {
+        for step in 0..self.warm_up + steps {
             if step == self.warm_up {
                 device.sync()?;
                 start = Instant::now();
@@ -178,14 +201,10 @@ impl Options {
             losses.push(loss.without_autodiff());
         }
         device.sync()?;
-        let milliseconds = start.elapsed().as_secs_f64() * 1e3 / self.steps as f64;
+        let milliseconds = start.elapsed().as_secs_f64() * 1e3 / steps as f64;
         let usage = device.memory_pool_usage().ok_or("the device reports no memory")?;
         let loss = |step: usize| losses[step].clone().try_into_scalar::<f32>();
-        let (first, last) = (loss(0)?, loss(losses.len() - 1)?);
-        let mebibytes = usage.bytes_reserved >> 20;
-        println!(
-            "{name}: loss from {first:.4} to {last:.4}, {milliseconds:.2} ms a step, {mebibytes} MiB reserved"
-        );
-        Ok(())
+        let losses = [loss(0)?, loss(losses.len() - 1)?];
+        Ok(Training { losses, milliseconds, mebibytes: usage.bytes_reserved >> 20 })
     }
 }
