@@ -177,7 +177,7 @@ def main(filters: list[str]) -> int:
         return 2
     with tempfile.TemporaryDirectory() as directory:
         copy = Path(directory) / "repository"
-        shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", "target", "shared"))
+        shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", "target"))
         outcome, detail = run_batch(copy)
         if outcome != "passed":
             print(f"the batch fails without a mutant: {detail}")
