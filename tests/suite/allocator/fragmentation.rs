@@ -103,18 +103,22 @@ fn a_stalled_stream_keeps_only_the_bytes_that_it_uses() {
 
 #[test]
 fn a_part_of_a_dropped_buffer_is_ordered_behind_the_work_on_it() {
-    let rig = paged(Config::default());
-    let mut sink = rig.filled(8 * MIB, 0u8);
-    let source = rig.filled(8 * MIB, 1u8);
-    let other = rig.other();
-    let gate = Gate::on(&rig.stream);
-    rig.stream.copy(&mut sink, &source).unwrap();
-    drop(source);
-    let mut part = rig.stream.alloc::<u8>(3 * MIB).unwrap();
-    other.fill(&mut part, 2).unwrap();
-    gate.open();
-    assert_all(&rig.get(&sink), 1);
-    assert_eq!(reserved(&rig), 16 * MIB);
+    // The second part reuses the record of the dropped block.
+    for is_second in [false, true] {
+        let rig = paged(Config::default());
+        let mut sink = rig.filled(8 * MIB, 0u8);
+        let source = rig.filled(8 * MIB, 1u8);
+        let other = rig.other();
+        let gate = Gate::on(&rig.stream);
+        rig.stream.copy(&mut sink, &source).unwrap();
+        drop(source);
+        let _first = is_second.then(|| rig.stream.alloc::<u8>(PAGE).unwrap());
+        let mut part = rig.stream.alloc::<u8>(3 * MIB).unwrap();
+        other.fill(&mut part, 2).unwrap();
+        gate.open();
+        assert_all(&rig.get(&sink), 1);
+        assert_eq!(reserved(&rig), 16 * MIB);
+    }
 }
 
 #[test]
