@@ -10,7 +10,7 @@ mod panels;
 mod part;
 mod plan;
 mod programs;
-mod tail;
+mod schedule;
 mod variant;
 
 use std::ops::RangeInclusive;
@@ -77,9 +77,15 @@ impl Split {
 
     fn ready(&self, call: &GemmCall) -> Result<Choice<Arc<Ready>>> {
         // A product that is handed on to a second pass must find the same plan.
-        let shape = GemmShape { addend: None, bias: None, activation: None, ..call.shape };
+        let mut shape = GemmShape { addend: None, bias: None, activation: None, ..call.shape };
         // A graph that is updated in place keeps its launches, whatever the addresses. Its plan is
         // a fused one, which serves either way.
+        if shape.has_scratch {
+            // A plan tells by an odd stride that an operand is read more slowly.
+            for (operand, address) in [(&mut shape.a, call.a), (&mut shape.b, call.b)] {
+                operand.stride |= usize::from(!address.is_multiple_of(16));
+            }
+        }
         let key = (shape, shape.has_scratch && part::is_symmetric(call));
         if let Some(known) = self.plans.lock().get(&key) {
             return Ok(known.clone());

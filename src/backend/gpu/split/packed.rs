@@ -10,7 +10,7 @@ use super::arguments::Operand;
 use super::fused::Fused;
 use super::panels::{BLOCK, COUNTS_BYTES, DOUBT_BYTES, LINE_INFO_BYTES, Panels};
 use super::part::Part;
-use super::tail::{MOST_SLICED, SLICE_BYTES, Schedule};
+use super::schedule::{MOST_SLICED, SLICE_BYTES, Schedule, tiles};
 use super::variant::{MOST_RANKS, TILE, Variant, resident_clusters};
 use crate::backend::gpu::kernels::Loaded;
 use crate::backend::{Address, GemmCall, GemmShape, Grid, RawAccess};
@@ -57,12 +57,6 @@ struct Halves {
     operand: Operand,
     halves: Address,
     info: Address,
-}
-
-/// Those that are computed of a part, which in a symmetric product may be a square on the diagonal.
-pub(super) fn tiles([rows, columns]: [usize; 2], is_on_diagonal: bool) -> usize {
-    let [down, across] = [rows, columns].map(|lines| lines.div_ceil(TILE));
-    if is_on_diagonal { down * (down + 1) / 2 } else { down * across }
 }
 
 impl Packed {

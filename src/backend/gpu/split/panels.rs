@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::part::Part;
-use super::tail::{MOST_SLICED, SLICE_BYTES, Tail};
+use super::schedule::{MOST_SLICED, SLICE_BYTES, Tail};
 use super::variant::TILE;
 use crate::backend::GemmShape;
 

@@ -5,8 +5,9 @@
 
 use super::{Machine, Plan};
 use crate::backend::gpu::split::fused::Fused;
-use crate::backend::gpu::split::packed::{self, Packed};
+use crate::backend::gpu::split::packed::Packed;
 use crate::backend::gpu::split::panels;
+use crate::backend::gpu::split::schedule::{self, SLICE_BYTES};
 use crate::backend::gpu::split::variant::{
     Instructions, PERSISTENT_PARTS, TILE, resident_clusters,
 };
@@ -41,13 +42,15 @@ const SPLIT_LINE: f64 = 0.002;
 const DRAIN: [f64; 2] = [0.018, 0.03];
 
 // The packed product. Its first pass reaches this share of the memory's bandwidth.
-const PACKED_LAUNCHES: f64 = 6.0;
+const PACKED_LAUNCHES: f64 = 4.0;
 const PASS_SHARE: f64 = 0.69;
-const PACKED_BLOCK: f64 = 1.0;
-const PACKED_TILE: f64 = 1.0;
-/// Leaving a slice's sums in memory, and reading each back.
-const JOIN: f64 = 3.0;
-const JOIN_SLICE: f64 = 2.0;
+const PACKED_BLOCK: f64 = 0.97;
+const PACKED_TILE: f64 = 2.7;
+/// Its storers also check and scale, which takes this much more for a tile.
+const CHECK: f64 = 2.7;
+/// Leaving a slice's sums in memory, and reading each pair back.
+const JOIN: f64 = 2.0;
+const JOIN_PAIR: f64 = 11.0;
 
 /// For a thread block of the fused product that finds its tile above the diagonal. It has not been fitted.
 const SKIPPED_TILE: f64 = 1.9;
@@ -80,21 +83,22 @@ fn of_packed(packed: &Packed, shape: &GemmShape, machine: &Machine) -> f64 {
     let mut waves = 0.0;
     for (down, rows) in sizes(m, panels.rows) {
         for (across, columns) in sizes(n, panels.columns) {
-            let tiles = packed::tiles([rows, columns], is_symmetric && rows == columns);
+            let tiles = schedule::tiles([rows, columns], is_symmetric && rows == columns);
             let whole = tiles.saturating_sub(sliced);
             waves += (down * across) as f64 * whole.div_ceil(machine.processors) as f64;
         }
     }
     let blocks = k.div_ceil(panels::BLOCK) as f64 / layers;
-    let drain = drain(TILE, shape, is_symmetric);
+    let drain = CHECK + drain(TILE, shape, is_symmetric);
     let tile = drain.max(PACKED_TILE + PACKED_BLOCK * blocks);
     let tail = panels.tail.map_or(0.0, |tail| {
         let rounds = (sliced * tail.slices).div_ceil(machine.processors) as f64;
         let slice = PACKED_TILE + PACKED_BLOCK * (blocks / tail.slices as f64).ceil();
-        let join = JOIN + JOIN_SLICE * tail.slices as f64;
+        let join = JOIN + JOIN_PAIR * tail.slices.div_ceil(2) as f64;
         // The last join has the time of a whole tile, if one follows.
         let last = if waves > 0.0 { (join + drain - tile).max(0.0) } else { join };
-        slice + (rounds - 1.0) * slice.max(join + drain) + last
+        let moving = (2 * sliced * tail.slices * SLICE_BYTES) as f64 / machine.bandwidth;
+        slice + (rounds - 1.0) * slice.max(join + drain) + last + moving
     });
     let launches = strips * across * layers * (PACKED_LAUNCHES + drain);
     let packing = moved / (PASS_SHARE * machine.bandwidth);

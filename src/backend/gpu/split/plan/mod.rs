@@ -5,7 +5,7 @@ mod cost;
 use super::fused::{self, Fused};
 use super::packed::Packed;
 use super::panels::{self, Panels};
-use super::tail::Tail;
+use super::schedule::Tail;
 use super::variant::{Instructions, MOST_RANKS, PERSISTENT_WIDTHS, Variant, resident_clusters};
 use crate::backend::{GemmShape, Properties};
 

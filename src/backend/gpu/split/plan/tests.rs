@@ -110,6 +110,8 @@ fn tiny_products_vectors_and_mostly_empty_tiles_stay_with_cublas() {
         ([1, 4096, 4096], 1),
         ([8192, 8192, 4], 1),
         ([8; 3], 60_000),
+        ([4640, 6984, 16], 1),
+        ([5584, 3104, 24], 2),
     ];
     for machine in [h200(false), a100()] {
         for (sizes, batch) in cases {
@@ -137,7 +139,7 @@ fn the_tiles_of_a_mostly_empty_last_wave_are_sliced() {
     assert_eq!(corner([3070, 765, 8190]), Some([22, 0]));
     assert_eq!(corner([2830, 765, 1100]), Some([22, 0]));
     assert_eq!(corner([765, 2830, 1100]), Some([0, 22]));
-    assert_eq!([[2048; 3], [2816, 768, 8192]].map(corner), [None; 2]);
+    assert_eq!([[2048; 3], [2816, 768, 8192], [768, 8192, 768]].map(corner), [None; 3]);
 }
 
 #[test]
@@ -228,7 +230,7 @@ fn large_operands_are_packed_a_panel_at_a_time() {
     assert_eq!(panels([2050, 2040, 40_001], false), [1, 1, 2]);
     assert_eq!(panels([200_001, 770, 765], false), [2, 1, 1]);
     assert_eq!(panels([770, 200_001, 765], false), [1, 2, 1]);
-    assert_eq!(panels([9001, 9003, 16_001], false), [1, 1, 3]);
+    assert_eq!(panels([9001, 9003, 16_001], false), [2, 1, 2]);
     assert_eq!(panels([4099, 4099, 40_001], true), [1, 1, 2]);
 }
 

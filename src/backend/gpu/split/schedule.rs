@@ -1,6 +1,4 @@
-//! The tiles that would make a last wave of the packed product, mostly empty. They are sliced along k instead.
-//!
-//! They are whole rows or columns of tiles. So each tile has the same slices, and the same bits, in any panel.
+//! Which tiles the packed product computes, and which of them it slices along k.
 
 use std::ops::Range;
 
@@ -17,6 +15,8 @@ pub(super) const SLICE_BYTES: usize = TILE * TILE * (8 * size_of::<f32>() + 1) /
 /// One thread block adds them all up.
 const MOST_SLICES: usize = 8;
 
+/// The tiles that would make a last wave, mostly empty, and are sliced instead. They are whole rows or
+/// columns of tiles. So each tile has the same slices, and the same bits, in any panel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Tail {
     /// Its first row of tiles and its first column, of which one is 0.
@@ -43,6 +43,12 @@ impl Tail {
     }
 }
 
+/// Those that are computed of a part, which in a symmetric product may be a square on the diagonal.
+pub(super) fn tiles([rows, columns]: [usize; 2], is_on_diagonal: bool) -> usize {
+    let [down, across] = [rows, columns].map(|lines| lines.div_ceil(TILE));
+    if is_on_diagonal { down * (down + 1) / 2 } else { down * across }
+}
+
 /// `Schedule` of `schedule.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -64,8 +70,8 @@ impl Schedule {
         is_on_diagonal: bool,
         processors: usize,
     ) -> Self {
-        let tiles = |lines: &Range<usize>| lines.start / TILE..lines.end.div_ceil(TILE);
-        let all = [tiles(&part.rows), tiles(&part.columns)];
+        let of_tiles = |lines: &Range<usize>| lines.start / TILE..lines.end.div_ceil(TILE);
+        let all = [&part.rows, &part.columns].map(of_tiles);
         let mut whole = all.each_ref().map(Range::len);
         let mut sliced = [0; 2];
         let mut corner = [0; 2];
@@ -77,7 +83,7 @@ impl Schedule {
             corner[cut] = whole[cut];
         }
         let slices = tail.map_or(1, |tail| tail.slices.min(blocks));
-        let whole_tiles = super::packed::tiles(whole.map(|tiles| tiles * TILE), is_on_diagonal);
+        let whole_tiles = tiles(whole.map(|tiles| tiles * TILE), is_on_diagonal);
         let mut first_whole = sliced[0] * sliced[1] * slices;
         if whole_tiles > 0 && first_whole + whole_tiles > processors {
             first_whole = first_whole.next_multiple_of(processors);
