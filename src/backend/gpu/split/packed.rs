@@ -11,7 +11,7 @@ use super::fused::Fused;
 use super::panels::{BLOCK, COUNTS_BYTES, DOUBT_BYTES, LINE_INFO_BYTES, Panels};
 use super::part::Part;
 use super::schedule::{MOST_SLICED, SLICE_BYTES, Schedule, tiles};
-use super::variant::{MOST_RANKS, TILE, Variant, resident_clusters};
+use super::variant::{MOST_RANKS, Variant, resident_clusters};
 use crate::backend::gpu::kernels::Loaded;
 use crate::backend::{Address, GemmCall, GemmShape, Grid, RawAccess};
 use crate::error::Result;

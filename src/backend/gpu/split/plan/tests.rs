@@ -226,7 +226,10 @@ fn panels(sizes: [usize; 3], is_symmetric: bool) -> [usize; 3] {
 /// The suite multiplies these sizes, and so takes panels along each dimension.
 #[test]
 fn large_operands_are_packed_a_panel_at_a_time() {
-    assert_eq!(panels([4096; 3], false), [1, 1, 1]);
+    for sizes in [[1283, 1411, 777], [1408, 1400, 9000], [2100, 2090, 4200], [4096; 3]] {
+        assert_eq!(panels(sizes, false), [1, 1, 1]);
+    }
+    assert_eq!(panels([1925, 1925, 9000], true), [1, 1, 1]);
     assert_eq!(panels([2050, 2040, 40_001], false), [1, 1, 2]);
     assert_eq!(panels([200_001, 770, 765], false), [2, 1, 1]);
     assert_eq!(panels([770, 200_001, 765], false), [1, 2, 1]);
