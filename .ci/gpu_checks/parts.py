@@ -154,7 +154,11 @@ def sanitizer(setup: Setup) -> list[Job]:
         "--report-api-errors=no",
         "--error-exitcode=1",
     ]
-    variables = {"GPU_MANAGER_ALLOCATOR": "separate", "SUITE_SANITIZED": "1", "SUITE_PRODUCTS": "1000"}
+    variables = {
+        "GPU_MANAGER_ALLOCATOR": "separate",
+        "SUITE_SANITIZED": "1",
+        "SUITE_PRODUCTS": "1000",
+    }
     tests = [name for name in ordinary_tests(setup) if not any(x in name for x in NOT_SANITIZED)]
     jobs = []
     for modules in SANITIZED:
