@@ -1,8 +1,8 @@
 //! A stream's few recent blocks, by size, which keep the common call off the device's lock.
 
-use std::mem;
 use std::panic::Location;
 use std::sync::Arc;
+use std::{array, mem};
 
 use arrayvec::ArrayVec;
 use parking_lot::lock_api::{Mutex, MutexGuard};
@@ -25,6 +25,7 @@ use crate::trace::Tag;
 
 /// A cache holds a page's worth of small blocks, and this many of each other heap.
 const LARGE_BLOCKS: usize = 8;
+const LARGE_LISTS: usize = Sizes::HEAPS - 1;
 /// It also keeps this many blocks without their memory. Making and dropping one costs as much as a best fit.
 const BLANK_BLOCKS: usize = 256;
 
@@ -45,7 +46,7 @@ struct State {
     small_bytes: usize,
     /// Those of each other heap. They stay only until a block has to be found there, whose best fit they
     /// would spoil.
-    large: [Large; Sizes::HEAPS - 1],
+    large: [Large; LARGE_LISTS],
     /// Blocks of no bytes, to which nothing else refers.
     blanks: Vec<Arc<Block>>,
     /// The bytes of this cache's blocks that have an owner, and of those that lie here.
@@ -210,7 +211,8 @@ impl Cache {
     /// Gives every block back to its heap.
     pub(super) fn empty(&self) {
         let mut state = self.state.lock();
-        let blocks = (state.take_small(), [0, 1].map(|list| state.take_large(list)));
+        let large: [Large; LARGE_LISTS] = array::from_fn(|list| state.take_large(list));
+        let blocks = (state.take_small(), large);
         let blanks = mem::take(&mut state.blanks);
         drop(state);
         drop((blocks, blanks));

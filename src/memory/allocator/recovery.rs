@@ -13,9 +13,19 @@ impl Allocator {
     /// Runs `attempt` again, with more memory, for as long as it finds none and more can be had. Hold
     /// no lock.
     #[inline]
-    pub(crate) fn with_recovery<R>(&self, mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
+    pub(crate) fn with_recovery<R>(&self, attempt: impl FnMut() -> Result<R>) -> Result<R> {
+        self.with_retries(attempt, false)
+    }
+
+    /// The same, for a caller that `may_spill` if this fails.
+    #[inline]
+    pub(super) fn with_retries<R>(
+        &self,
+        mut attempt: impl FnMut() -> Result<R>,
+        may_spill: bool,
+    ) -> Result<R> {
         match attempt() {
-            Err(error) if error.is_exhausted() => self.recover(error, attempt, false),
+            Err(error) if error.is_exhausted() => self.recover(error, attempt, may_spill),
             result => result,
         }
     }
@@ -47,9 +57,8 @@ impl Allocator {
         log::log!(level, "device {device}: {shortage}; emptied the caches, and will retry");
     }
 
-    /// The retries of [`with_recovery`](Self::with_recovery).
     #[cold]
-    pub(super) fn recover<R>(
+    fn recover<R>(
         &self,
         mut shortage: Error,
         mut attempt: impl FnMut() -> Result<R>,

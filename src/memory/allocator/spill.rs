@@ -43,13 +43,7 @@ impl Allocator {
             return self.or_out_of_memory(bytes, || attempt(Tier::Device));
         }
         if bytes as u64 <= self.sizes.limit {
-            let on_device = match attempt(Tier::Device) {
-                Err(error) if error.is_exhausted() => {
-                    self.recover(error, || attempt(Tier::Device), true)
-                }
-                result => result,
-            };
-            match on_device {
+            match self.with_retries(|| attempt(Tier::Device), true) {
                 Err(error) if error.is_exhausted() => {}
                 result => return result,
             }
