@@ -9,9 +9,6 @@
 #define PERSISTENT 1
 #include "attempt.cuh"
 
-// The padding keeps the multipliers' stores free of bank conflicts.
-constexpr int WIDE_ROW = TILE + 4, NARROW_ROW = WIDTH + 8;
-
 struct StagedTile {
     const float* sums;
     bool wide_is_b;

@@ -17,7 +17,7 @@
 #define PERSISTENT 0
 #endif
 
-constexpr int MULTIPLIERS = 256, SPLITTERS = 128;
+constexpr int SPLITTERS = 128;
 enum Role { MULTIPLIER, SPLITTER, COPIER, STORER };
 // The length of the ring of parts.
 constexpr int AHEAD = PERSISTENT ? 4 : HOPPER && WIDTH < 128 ? 3 : 2;
@@ -69,6 +69,9 @@ struct alignas(16) Surveys {
     __device__ Surveys of_warp() const { return {wide.of_warp(), narrow.of_warp()}; }
 };
 
+// The entries to a row of each kind of tile. The padding keeps the multipliers' stores free of bank conflicts.
+constexpr int WIDE_ROW = TILE + 4, NARROW_ROW = WIDTH + 8;
+
 // What the persistent product hands from its multipliers to its storers.
 struct Handover {
     // The most tiles that a thread block takes.
@@ -76,7 +79,7 @@ struct Handover {
     // The splitters are at most this many tiles ahead of the storers.
     static constexpr int LEAD = AHEAD + 4;
 
-    alignas(16) float sums[TILE * (WIDTH + 8)];
+    alignas(16) float sums[TILE * NARROW_ROW];
     Surveys surveys[LEAD][SPLITTERS / 32];
     Barrier staged, drained;
     unsigned has_failed[MULTIPLIERS / 32];

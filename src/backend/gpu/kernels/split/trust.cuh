@@ -6,8 +6,6 @@
 #include "halves.cuh"
 #include "wgmma.cuh"
 
-constexpr int MULTIPLIERS = 256;
-
 // An inexact entry adds an error of at most 2^-36 times 2^15 from the other operand, and half as much
 // through the dropped lo·lo. Where the entry of |A|·|B| is 2^23 times larger than all such errors, they
 // matter no more than one rounding.

@@ -7,7 +7,8 @@
 
 #include "common.cuh"
 
-constexpr int SUMS = WIDTH / 2;
+// The threads of the two warpgroups that multiply, and the sums of each thread.
+constexpr int MULTIPLIERS = 256, SUMS = WIDTH / 2;
 
 // Where sums[i] lies, from the thread's first entry.
 __device__ int2 offset_of_sum(int i) { return make_int2(i / 2 % 2 * 8, i / 4 * 8 + i % 2); }
