@@ -139,7 +139,7 @@ fn the_tiles_of_a_mostly_empty_last_wave_are_sliced() {
     assert_eq!(corner([3070, 765, 8190]), Some([22, 0]));
     assert_eq!(corner([2830, 765, 1100]), Some([22, 0]));
     assert_eq!(corner([765, 2830, 1100]), Some([0, 22]));
-    assert_eq!([[2048; 3], [2816, 768, 8192], [768, 8192, 768]].map(corner), [None; 3]);
+    assert_eq!([[2048; 3], [4096; 3], [2816, 768, 8192], [768, 8192, 768]].map(corner), [None; 4]);
 }
 
 #[test]
