@@ -112,7 +112,7 @@ enum Argument {
 }
 
 impl Arguments {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_buffer(&mut self, access: RawAccess) {
         self.list.push(Argument::Buffer(access));
     }

@@ -6,7 +6,7 @@ use std::{fmt, mem};
 use bytemuck::Pod;
 
 use super::module::{Kernel, KernelCore};
-use crate::backend::{Attributes, Grid, RawAccess, RawStream, TensorMap};
+use crate::backend::{Attributes, Grid, RawAccess, TensorMap};
 use crate::error::Result;
 use crate::memory::{Buffers, BuffersMut, DeviceSlice, DeviceView, DeviceViewMut, Region};
 use crate::order::Operation;
@@ -286,21 +286,26 @@ impl<'a> Launch<'a> {
         // if its last write is over, or lies before the whole graph.
         let early = || self.early.iter().map(|&index| &accesses[index]);
         let is_written = early().any(|access| target.has_captured_write(access));
-        let launch = |raw: &dyn RawStream| {
-            let mut attributes = self.attributes;
-            // This is asked under the stream's lock, so that no replay can slip a write in between.
-            if attributes.is_dependent
-                && (is_written || early().any(|access| target.has_pending_write(access)))
-            {
-                log::debug!(
-                    "{kernel} does not start early: what it reads early may still be written"
-                );
-                attributes.is_dependent = false;
-            }
-            // SAFETY: every buffer among the arguments is declared, and the caller vouches for the rest.
-            unsafe { raw.launch(&*kernel.function, grid, arguments, attributes) }
-        };
-        target.submit(Operation::named(kernel), accesses, launch).map(drop)
+        let submitted = target.submit(
+            Operation::named(kernel),
+            accesses,
+            #[inline(always)]
+            |raw| {
+                let mut attributes = self.attributes;
+                // This is asked under the stream's lock, so that no replay can slip a write in between.
+                if attributes.is_dependent
+                    && (is_written || early().any(|access| target.has_pending_write(access)))
+                {
+                    log::debug!(
+                        "{kernel} does not start early: what it reads early may still be written"
+                    );
+                    attributes.is_dependent = false;
+                }
+                // SAFETY: every buffer among the arguments is declared, and the caller vouches for the rest.
+                unsafe { raw.launch(&*kernel.function, grid, arguments, attributes) }
+            },
+        );
+        submitted.map(drop)
     }
 }
 

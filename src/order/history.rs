@@ -3,16 +3,20 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use parking_lot::{Mutex, MutexGuard};
+use arrayvec::ArrayVec;
 use smallvec::SmallVec;
 
 use super::mode::Mode;
 use crate::context::{Point, Points, Role, Timeline};
 use crate::error::{Error, Result};
+use crate::process::{SpinGuard, SpinLock};
 
 /// For this many operations after a resource has crossed streams, each is followed by an event. A
 /// pipeline's buffers keep renewing that; weights that crossed once stop paying for it.
 const EAGER_OPERATIONS: u8 = 32;
+
+/// An operation with more operands takes the general way.
+const MOST_REPEATED: usize = 16;
 
 /// The count of a write that never ends, and so makes every other use take the path of a conflict.
 const WITHHELD: u64 = u64::MAX;
@@ -28,7 +32,7 @@ pub(super) fn check_not_withheld(point: &Point) -> Result<()> {
 
 #[derive(Default)]
 pub(crate) struct History {
-    uses: Mutex<Uses>,
+    uses: SpinLock<Uses>,
     /// Whether a stream has been added since [`pending_elsewhere`](Self::pending_elsewhere) last found
     /// nothing. It spares most frees the lock.
     has_new_stream: AtomicBool,
@@ -47,9 +51,25 @@ struct Uses {
     eager: u8,
 }
 
+impl Uses {
+    /// The stream's last use of this kind, if an access has no conflict and only takes the place of that.
+    #[inline(always)]
+    fn own(&mut self, timeline: &Timeline, mode: Mode) -> Option<&mut Point> {
+        let last = match (mode, &mut self.reads[..]) {
+            (Mode::Disjoint, _) => return None,
+            (Mode::Read, [read]) => read,
+            (Mode::Read, _) => return None,
+            (_, []) => self.write.as_mut()?,
+            (_, [read]) if read.is_on(timeline) => self.write.as_mut()?,
+            _ => return None,
+        };
+        (last.is_on(timeline) && self.disjoint.is_empty()).then_some(last)
+    }
+}
+
 impl History {
     fn of(uses: Uses) -> Self {
-        Self { uses: Mutex::new(uses), has_new_stream: AtomicBool::new(false) }
+        Self { uses: SpinLock::new(uses), has_new_stream: AtomicBool::new(false) }
     }
 
     /// The history of memory whose earlier owners may use it until `point`. That counts as a write.
@@ -110,6 +130,28 @@ impl History {
     pub(crate) fn add_reads(&self, points: &[Point]) {
         let mut locked = self.lock();
         points.iter().for_each(|point| locked.add(Mode::Read, &point.timeline, point.count));
+    }
+
+    /// Enters an operation that repeats the stream's last use of each history, and so needs neither a wait
+    /// nor an event. Most do. If it is any other, this enters nothing and gives false.
+    #[inline(always)]
+    pub(super) fn enter_repeated<'a>(
+        accesses: impl Iterator<Item = (&'a Self, Mode)>,
+        timeline: &Timeline,
+        count: u64,
+    ) -> bool {
+        let mut locked = ArrayVec::<_, MOST_REPEATED>::new();
+        for (history, mode) in accesses {
+            let Some(uses) = history.uses.try_lock().filter(|uses| uses.eager == 0) else {
+                return false;
+            };
+            let last = SpinGuard::try_map(uses, |uses| uses.own(timeline, mode));
+            if !last.is_ok_and(|last| locked.try_push(last).is_ok()) {
+                return false;
+            }
+        }
+        locked.iter_mut().for_each(|last| last.count = count);
+        true
     }
 
     #[inline(always)]
@@ -181,7 +223,7 @@ impl History {
 
 /// A history while an operation is entered in it.
 pub(super) struct Locked<'a> {
-    uses: MutexGuard<'a, Uses>,
+    uses: SpinGuard<'a, Uses>,
     has_new_stream: &'a AtomicBool,
 }
 
@@ -221,17 +263,10 @@ impl Locked<'_> {
     /// Enters an access that will wait for its conflicts. Tells whether an event should follow it.
     #[inline(always)]
     pub(super) fn enter(&mut self, timeline: &Arc<Timeline>, count: u64, mode: Mode) -> bool {
-        let uses = &mut *self.uses;
-        match (mode.writes(), &mut uses.write, &mut uses.reads[..]) {
-            (false, _, [read]) if read.is_on(timeline) => read.count = count,
-            (false, ..) => self.add(mode, timeline, count),
-            (true, ..) if mode == Mode::Disjoint => self.add(mode, timeline, count),
-            (true, ..) if !uses.disjoint.is_empty() => self.set_write(timeline, count),
-            (true, Some(last), []) if last.is_on(timeline) => last.count = count,
-            (true, Some(last), [read]) if last.is_on(timeline) && read.is_on(timeline) => {
-                last.count = count;
-            }
-            (true, ..) => self.set_write(timeline, count),
+        match self.uses.own(timeline, mode) {
+            Some(last) => last.count = count,
+            None if matches!(mode, Mode::Read | Mode::Disjoint) => self.add(mode, timeline, count),
+            None => self.set_write(timeline, count),
         }
         let is_eager = self.uses.eager > 0;
         self.uses.eager -= u8::from(is_eager);

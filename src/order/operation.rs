@@ -38,6 +38,14 @@ impl<'a> Operation<'a> {
         }
     }
 
+    /// Whether its operands alone say how it is ordered.
+    #[inline(always)]
+    pub(super) fn is_plain(&self) -> bool {
+        self.after.is_none()
+            && self.timing == EventTiming::Late
+            && !(self.is_unborrowed || self.may_block)
+    }
+
     /// It also waits for `point`.
     pub(crate) fn after(self, point: &'a Point) -> Self {
         Self { after: Some(point), ..self }

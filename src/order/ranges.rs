@@ -36,6 +36,7 @@ impl Ranges {
         }
     }
 
+    #[inline]
     pub(super) fn remove(&mut self, range: &Range<Address>) {
         if !self.overlaps(range) {
             return;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::foreign;
-use super::history::Locked;
+use super::history::{History, Locked};
 use super::mode::Mode;
 use super::operation::{EventTiming, Operation};
 use super::resource::{Access, Resource};
@@ -36,9 +36,14 @@ pub(super) fn order<R>(
 ) -> Result<(u64, R)> {
     let _inside = Inside::begin();
     let mut stream = timeline.lock()?;
-    let scope = prepare(timeline, &mut stream, operation, accesses)?;
+    let mut scope = None;
+    if !enter_repeated(timeline, &mut stream, operation, accesses) {
+        scope = prepare(timeline, &mut stream, operation, accesses)?;
+    }
     let result = work(&**stream.raw())?;
-    drop(scope);
+    if let Some(scope) = scope {
+        drop(scope);
+    }
     // The work is queued either way. Without this event, one is recorded when it is needed.
     if (operation.timing == EventTiming::Now || timeline.is_foreign())
         && let Err(error) = stream.record_behind()
@@ -46,6 +51,28 @@ pub(super) fn order<R>(
         log::warn!("{timeline}: no event after {}: {error}", operation.name);
     }
     Ok((stream.count, result))
+}
+
+/// Does what [`prepare`] would and gives true, if that is only to count the operation and to enter it.
+#[inline(always)]
+fn enter_repeated(
+    timeline: &Timeline,
+    stream: &mut StreamLock<'_>,
+    operation: &Operation<'_>,
+    accesses: &[Access<'_>],
+) -> bool {
+    let histories = accesses.iter().map(|access| (&access.resource.history, access.mode));
+    let is_repeated = operation.is_plain()
+        && !(timeline.is_foreign() || timeline.context.is_asleep())
+        && !(stream.is_event_wanted() || is_shown(timeline))
+        && History::enter_repeated(histories, timeline, stream.count + 1);
+    stream.count += u64::from(is_repeated);
+    is_repeated
+}
+
+#[inline(always)]
+fn is_shown(timeline: &Timeline) -> bool {
+    timeline.context.tracer.is_on() || log::max_level() == log::LevelFilter::Trace
 }
 
 /// Counts the operation, enters it in the histories, and queues all that goes before its work.
@@ -98,8 +125,7 @@ fn prepare<'a>(
     if wants_event {
         stream.want_event();
     }
-    let is_shown = timeline.context.tracer.is_on() || log::max_level() == log::LevelFilter::Trace;
-    Ok(if is_shown { show(timeline, stream, operation, accesses, &waits) } else { None })
+    Ok(if is_shown(timeline) { show(timeline, stream, operation, accesses, &waits) } else { None })
 }
 
 /// What is due once the stream is locked.

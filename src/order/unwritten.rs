@@ -60,6 +60,7 @@ impl Unwritten {
         self.overwritten.get()
     }
 
+    #[inline]
     pub(super) fn lock(&self) -> UnwrittenGuard<'_> {
         let mut ranges = self.ranges.lock();
         match self.state.load(Relaxed) {

@@ -10,8 +10,16 @@ use std::time::Duration;
 use std::{mem, thread};
 
 pub(crate) use heap::{HeapBytes, zeroed_bytes};
+use parking_lot::lock_api;
+use spin::mutex::SpinMutex;
+use spin::relax::Yield;
 
 use crate::error::{Error, Result};
+
+/// For what is held for nanoseconds, and never across a call of the driver. A lock that parks its waiters needs a
+/// second atomic exchange to unlock, and those exchanges are much of an allocation's or a launch's own time.
+pub(crate) type SpinLock<T> = lock_api::Mutex<SpinMutex<(), Yield>, T>;
+pub(crate) type SpinGuard<'a, T> = lock_api::MutexGuard<'a, SpinMutex<(), Yield>, T>;
 
 /// Starts a detached thread named `gpu-<role>`.
 pub(crate) fn spawn(role: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {

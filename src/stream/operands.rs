@@ -30,7 +30,7 @@ fn named(region: Region<'_>, write: bool) -> Access<'_> {
 
 impl<'a> Operands<'a> {
     /// The next argument is `region`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, region: Region<'a>, write: bool) {
         if let Some(bytes) = region.growing() {
             self.arguments.expect_growth(bytes);
@@ -71,7 +71,7 @@ impl<'a> Operands<'a> {
     }
 
     /// Adds an access that is no argument.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn declare(&mut self, access: Access<'a>) {
         const { assert!(!std::mem::needs_drop::<Access<'_>>()) };
         // SAFETY: it is given out only for `'a`, and dropping it does nothing.

@@ -86,7 +86,7 @@ impl GpuStream {
 
     /// # Safety
     /// As for [`RawStream::launch`]. `parameters` point to the kernel's arguments.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn launch_with(
         &self,
         function: &dyn Function,
@@ -260,13 +260,11 @@ impl RawStream for GpuStream {
         args: &Arguments,
         attributes: Attributes,
     ) -> Result<()> {
+        let listed = (attributes != Attributes::NONE).then(|| LaunchAttribute::all(attributes));
+        let listed = listed.as_deref().unwrap_or_default();
         // SAFETY: the caller vouches for the arguments.
         with_parameters(args, |parameters| unsafe {
-            if attributes == Attributes::NONE {
-                self.launch_with(function, grid, parameters, &[])
-            } else {
-                self.launch_with(function, grid, parameters, &LaunchAttribute::all(attributes))
-            }
+            self.launch_with(function, grid, parameters, listed)
         })
     }
 

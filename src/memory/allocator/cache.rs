@@ -5,10 +5,7 @@ use std::sync::Arc;
 use std::{array, mem};
 
 use arrayvec::ArrayVec;
-use parking_lot::lock_api::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
-use spin::mutex::SpinMutex;
-use spin::relax::Yield;
 
 use super::Tier;
 use super::peak::Part;
@@ -21,13 +18,14 @@ use crate::memory::Memory;
 use crate::memory::buffer::{Block, Origin, OwnedBlock};
 use crate::order::{Access, History, Operation, Target};
 use crate::process::entry::Dropping;
+use crate::process::{SpinGuard, SpinLock};
 use crate::trace::Tag;
 
 /// A cache holds a page's worth of small blocks, and this many of each other heap.
 const LARGE_BLOCKS: usize = 8;
 const LARGE_LISTS: usize = Sizes::HEAPS - 1;
 /// It also keeps this many blocks without their memory. Making and dropping one costs as much as a best fit.
-const BLANK_BLOCKS: usize = 256;
+const BLANK_BLOCKS: usize = 1024;
 
 type Large = ArrayVec<Arc<Block>, LARGE_BLOCKS>;
 
@@ -35,9 +33,7 @@ type Large = ArrayVec<Arc<Block>, LARGE_BLOCKS>;
 pub(crate) struct Cache {
     memory: Arc<Memory>,
     pub(crate) timeline: Arc<Timeline>,
-    /// It is held for nanoseconds, and never across a call of the driver. A lock that parks its waiters
-    /// needs a second atomic exchange to unlock, and those exchanges are most of an allocation's time.
-    state: Mutex<SpinMutex<(), Yield>, State>,
+    state: SpinLock<State>,
 }
 
 struct State {
@@ -58,7 +54,7 @@ struct State {
 impl Cache {
     pub(crate) fn new(memory: Arc<Memory>, timeline: Arc<Timeline>) -> Arc<Self> {
         let sizes = memory.allocator.sizes;
-        let state = Mutex::new(State {
+        let state = SpinLock::new(State {
             small: FxHashMap::default(),
             small_bytes: 0,
             large: Default::default(),
@@ -91,9 +87,10 @@ impl Cache {
                 block
             }
             None => {
-                let evicted = list.map(|list| state.take_large(list));
+                let spoiled = list.filter(|&list| !state.large[list].is_empty());
+                let evicted = spoiled.map(|list| state.take_large(list));
                 let blank = state.blanks.pop();
-                MutexGuard::unlocked(&mut state, || self.miss(evicted, blank, bytes, place))?
+                SpinGuard::unlocked(&mut state, || self.miss(evicted, blank, bytes, place))?
             }
         };
         state.in_use.add(bytes as u64);
