@@ -26,7 +26,11 @@ impl fmt::Display for Point {
 pub(crate) type Points = SmallVec<[Point; 2]>;
 
 /// Keeps only the latest point of each stream.
+#[inline]
 pub(crate) fn keep_latest(points: &mut Points) {
+    if points.len() < 2 {
+        return;
+    }
     points.sort_unstable_by_key(|point| (point.timeline.id, Reverse(point.count)));
     points.dedup_by_key(|point| point.timeline.id);
 }

@@ -1,6 +1,7 @@
 //! Free ranges of addresses: best fit, splitting and merging. Every allocator here is built on it.
 #![forbid(unsafe_code)]
 
+use std::cmp::Ordering;
 use std::ops::Range;
 
 use rustc_hash::FxHashSet;
@@ -25,12 +26,36 @@ impl Past for () {
     fn merge(&mut self, (): Self) {}
 }
 
+/// A range's owner, size and start.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct BySize(u64, usize, Address);
+
+impl Ord for BySize {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        other.lt(self).cmp(&self.lt(other))
+    }
+}
+
+impl PartialOrd for BySize {
+    #[inline]
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+
+    /// Without the branches of a tuple's comparison, half of which a search would mispredict.
+    #[inline]
+    fn lt(&self, other: &Self) -> bool {
+        let front = |key: &Self| u128::from(key.0) << 64 | key.1 as u128;
+        front(self) < front(other) + u128::from(self.2 < other.2)
+    }
+}
+
 #[derive(Default)]
 pub(super) struct FreeRanges<P> {
     /// Each range's start and past, by its end, which stays when its front is taken.
     by_end: Sorted<Address, (Address, P)>,
-    /// Each range's owner, size and start.
-    by_size: Sorted<(u64, usize, Address), ()>,
+    by_size: Sorted<BySize, ()>,
     /// No range reaches across these.
     borders: FxHashSet<Address>,
 }
@@ -81,7 +106,7 @@ impl<P: Past> FreeRanges<P> {
             end = last;
             place = next;
         }
-        self.by_size.insert((past.owner(), end - start, start), ());
+        self.by_size.insert(BySize(past.owner(), end - start, start), ());
         self.by_end.insert_at(place, end, (start, past));
     }
 
@@ -93,7 +118,7 @@ impl<P: Past> FreeRanges<P> {
     /// Frees `range` without merging it.
     pub(super) fn insert_apart(&mut self, range: Range<Address>, past: P) {
         if !range.is_empty() {
-            self.by_size.insert((past.owner(), range.len(), range.start), ());
+            self.by_size.insert(BySize(past.owner(), range.len(), range.start), ());
             self.by_end.insert(range.end, (range.start, past));
         }
     }
@@ -102,7 +127,7 @@ impl<P: Past> FreeRanges<P> {
     #[inline]
     fn remove(&mut self, place: Place) -> (Address, P, Place) {
         let ((end, (start, past)), next) = self.by_end.remove_at(place);
-        self.by_size.remove(&(past.owner(), end - start, start));
+        self.by_size.remove(&BySize(past.owner(), end - start, start));
         (start, past, next)
     }
 
@@ -113,12 +138,12 @@ impl<P: Past> FreeRanges<P> {
         let &mut (end, (ref mut first, ref past)) = found.expect("it is free");
         let start = std::mem::replace(first, part.end);
         let owner = past.owner();
-        self.by_size.remove(&(owner, end - start, start));
+        self.by_size.remove(&BySize(owner, end - start, start));
         let past = if part.end == end {
             let ((_, (_, past)), _) = self.by_end.remove_at(place);
             past
         } else {
-            self.by_size.insert((owner, end - part.end, part.end), ());
+            self.by_size.insert(BySize(owner, end - part.end, part.end), ());
             past.clone()
         };
         if start < part.start {
@@ -130,12 +155,12 @@ impl<P: Past> FreeRanges<P> {
     /// The ranges of `owner` that have `bytes`: the smallest first, and of those the lowest.
     #[inline]
     pub(super) fn fits(&self, owner: u64, bytes: usize) -> impl Iterator<Item = Range<Address>> {
-        owned(self.by_size.upwards(&(owner, bytes, 0)), owner)
+        owned(self.by_size.upwards(&BySize(owner, bytes, 0)), owner)
     }
 
     /// The ranges of `owner`, the largest first.
     pub(super) fn largest(&self, owner: u64) -> impl Iterator<Item = Range<Address>> {
-        owned(self.by_size.downwards(&(owner, usize::MAX, Address::MAX)), owner)
+        owned(self.by_size.downwards(&BySize(owner, usize::MAX, Address::MAX)), owner)
     }
 
     /// Takes the front of the best fit among the ranges that have no owner.
@@ -146,7 +171,7 @@ impl<P: Past> FreeRanges<P> {
 
     /// Those who own a range.
     pub(super) fn owners(&self) -> impl Iterator<Item = u64> {
-        let next = |&owner: &u64| Some(self.by_size.upwards(&(owner + 1, 0, 0)).next()?.0.0);
+        let next = |&owner: &u64| Some(self.by_size.upwards(&BySize(owner + 1, 0, 0)).next()?.0.0);
         std::iter::successors(Some(NOBODY), next).skip(1)
     }
 
@@ -176,10 +201,12 @@ impl<P: Past> FreeRanges<P> {
 /// The ranges at the start of `entries` that are `owner`'s.
 #[inline]
 fn owned<'a>(
-    entries: impl Iterator<Item = &'a ((u64, usize, Address), ())>,
+    entries: impl Iterator<Item = &'a (BySize, ())>,
     owner: u64,
 ) -> impl Iterator<Item = Range<Address>> {
-    entries.map_while(move |&((by, bytes, start), ())| (by == owner).then(|| start..start + bytes))
+    entries.map_while(move |&(BySize(by, bytes, start), ())| {
+        (by == owner).then(|| start..start + bytes)
+    })
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 /// A leaf that outgrows this is halved, so no change moves more entries.
-const LEAF_ENTRIES: usize = 64;
+const LEAF_ENTRIES: usize = 32;
 
 pub(super) struct Sorted<K, V> {
     /// There is at least one, and only a sole leaf may be empty.
