@@ -1,7 +1,7 @@
 //! A download that finds no room in the pinned pool, and that its caller does not wait for.
 //!
 //! It passes through slots like a blocking one, but callbacks empty them. A callback holds up its stream,
-//! so the rounds of a long download take turns on several: while one's slots are emptied, others' fill.
+//! so the rounds of a long download take turns on two: while one's slots are emptied, the other's fill.
 
 use std::slice;
 use std::sync::Arc;
@@ -20,10 +20,10 @@ use crate::memory::{Block, Memory};
 use crate::order::{Access, EventTiming, Mode, Operation, Target};
 use crate::process::HeapBytes;
 
-/// More would take longer to start, and fewer would take more callbacks.
-const SLOTS_A_ROUND: usize = 2;
 /// What a thread copies at a time.
 const PIECE_BYTES: usize = 256 << 10;
+/// The pages of one page table. The system maps them under one lock, so threads keep to different ones.
+const PAGE_TABLE_BYTES: usize = 2 << 20;
 
 struct HeapDownload<'a> {
     src: Strided<'a>,
@@ -46,7 +46,7 @@ pub(super) fn download(
     {
         slots.push(slot);
     }
-    if slots.len() <= SLOTS_A_ROUND {
+    if slots.len() == 1 {
         log::warn!(
             "a download of {} is slow, as the pinned limit leaves no room: use a blocking copy or a PinnedBuffer",
             ByteSize(src.bytes as u64)
@@ -54,10 +54,10 @@ pub(super) fn download(
     }
     let helpers = memory.context.settings.copy_threads;
     let download = HeapDownload { src, heap, slot_bytes, helpers };
-    let mut others = Vec::new();
-    let mut end = download.queue(target, &slots, &mut others);
+    let mut other = None;
+    let mut end = download.queue(target, &slots, &mut other);
     // Also after a failure: memory that another library orders is freed behind this stream alone.
-    for other in &others {
+    if let Some(other) = &other {
         let last = other.end();
         let join = Operation::named(&"download").after(&last).recorded(EventTiming::Now);
         end = end.and(target.wait_for_conflicts(join, &[]).map(|joined| joined.count));
@@ -67,28 +67,27 @@ pub(super) fn download(
 }
 
 impl HeapDownload<'_> {
-    /// Each round's slots belong to one stream: the first to `target`, and the rest to new `others`.
+    /// Each round's slots belong to one stream: the first half to `target`, and the rest to a new `other`.
     /// Gives the last round's count on its stream.
     fn queue(
         &self,
         target: Target<'_>,
         slots: &[Arc<Block>],
-        others: &mut Vec<Arc<Timeline>>,
+        other: &mut Option<Arc<Timeline>>,
     ) -> Result<u64> {
         let region = self.src.region;
         let _lock = region.block.resource.lock_for_copy(false);
         let start = Operation::named(&"download").recorded(EventTiming::Soon);
         let start = target.wait_for_conflicts(start, &[region.access(Mode::Read)])?;
-        for _ in slots.chunks(SLOTS_A_ROUND).skip(1) {
-            let other = target.timeline.context.open_stream(0, Role::Private)?;
-            others.push(other.clone());
+        if slots.len() > 1 {
+            let other = other.insert(target.timeline.context.open_stream(0, Role::Private)?);
             let wait = Operation::named(&"download").after(&start);
-            Target::internal(&other).wait_for_conflicts(wait, &[])?;
+            Target::internal(other).wait_for_conflicts(wait, &[])?;
         }
-        let targets = [target].into_iter().chain(others.iter().map(Target::internal));
+        let targets = [target].into_iter().chain(other.iter().map(Target::internal));
         let mut offset = 0;
         let mut count = 0;
-        for (target, slots) in targets.zip(slots.chunks(SLOTS_A_ROUND)).cycle() {
+        for (target, slots) in targets.zip(slots.chunks(slots.len().div_ceil(2))).cycle() {
             count = self.round(target, slots, &mut offset)?;
             if offset == self.src.bytes {
                 break;
@@ -99,7 +98,7 @@ impl HeapDownload<'_> {
 
     /// Queues the filling and emptying of `slots` with the bytes from `offset` on, which it advances.
     fn round(&self, target: Target<'_>, slots: &[Arc<Block>], offset: &mut usize) -> Result<u64> {
-        let mut accesses = ArrayVec::<Access<'_>, SLOTS_A_ROUND>::new();
+        let mut accesses = ArrayVec::<Access<'_>, WINDOW>::new();
         let mut pieces = Vec::new();
         for slot in slots {
             let bytes = self.slot_bytes.min(self.src.bytes - *offset);
@@ -115,6 +114,7 @@ impl HeapDownload<'_> {
                 break;
             }
         }
+        pieces.sort_by_key(|piece| piece.dst % PAGE_TABLE_BYTES);
         let helpers = self.helpers.min(pieces.len().saturating_sub(1));
         let method = Method::for_download(self.src.bytes, helpers);
         let heap = self.heap.clone();
