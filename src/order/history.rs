@@ -185,6 +185,22 @@ impl History {
         all.filter(|point| !point.has_passed()).cloned().collect()
     }
 
+    /// What a writer would have to wait for, as in [`pending`](Self::pending).
+    #[inline]
+    pub(crate) fn into_pending(self) -> Points {
+        let Uses { write, reads, disjoint, .. } = self.uses.into_inner();
+        let mut pending = Points::new();
+        let mut add = |point: Point| {
+            if !point.has_passed() {
+                pending.push(point);
+            }
+        };
+        write.into_iter().for_each(&mut add);
+        disjoint.into_iter().for_each(&mut add);
+        reads.into_iter().for_each(add);
+        pending
+    }
+
     /// Waits on the host until a reader, or a writer, would have nothing to wait for.
     pub(crate) fn wait(&self, write: bool) -> Result<()> {
         self.pending(write)

@@ -94,7 +94,7 @@ impl Dropping {
 impl Drop for Dropping {
     #[inline]
     fn drop(&mut self) {
-        IS_DROPPING.set(self.0);
+        IS_DROPPING.replace(self.0);
     }
 }
 
@@ -109,7 +109,8 @@ struct ModeGuard(Mode);
 impl Drop for ModeGuard {
     #[inline]
     fn drop(&mut self) {
-        MODE.set(self.0);
+        // `set` is not inlined.
+        MODE.replace(self.0);
     }
 }
 

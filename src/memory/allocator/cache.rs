@@ -154,9 +154,9 @@ impl Cache {
     fn evict(&self, mut evicted: Arc<Block>) {
         let Some(block) = Arc::get_mut(&mut evicted) else { return };
         let _dropping = Dropping::begin();
-        self.memory.allocator.free(block, self.timeline.id);
+        let uses = mem::take(&mut block.resource.history).into_pending();
+        self.memory.allocator.free_range(block.range(), self.timeline.id, uses);
         block.bytes = 0;
-        block.resource.history = History::default();
         // A trace may still show the tag, with its size.
         if block.resource.tag.as_ref().is_some_and(|tag| Arc::strong_count(tag) == 1) {
             let mut state = self.state.lock();

@@ -32,6 +32,7 @@ mod state;
 mod usage;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
@@ -214,8 +215,12 @@ impl Allocator {
     /// Takes back a block that was allocated on the stream `home`. This never waits for a stream.
     #[inline]
     pub(super) fn free(&self, block: &Block, home: u64) {
-        let uses = block.history().pending(true);
-        self.state.lock().free(block.range(), home, uses);
+        self.free_range(block.range(), home, block.history().pending(true));
+    }
+
+    #[inline]
+    fn free_range(&self, range: Range<Address>, home: u64, uses: Points) {
+        self.state.lock().free(range, home, uses);
         self.note_free();
     }
 
