@@ -95,6 +95,7 @@ class Measurement:
         for name in ["copy", "alloc", "launch", "step", "overlap", "gemm", "graph", "pool"]:
             yield self.bench(name, [name])
         yield self.bench("split", ["gemm", "--precision", "split"])
+        yield self.bench("sizes", ["shapes"])
         yield self.decoding()
         for run, arguments in workload_runs(workloads):
             yield self.bench(run, arguments)

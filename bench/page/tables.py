@@ -181,9 +181,21 @@ TABLES = {
     "llm": Table(["llm"], ".*", "Shapes of", beside("tokens/s", {"PyTorch": "PyTorch"})),
     "gemm": Table(["gemm"], r"\d+x.*", "m×n×k, transposes", CUBLAS),
     "split": Table(["split"], SPLIT_SHAPES, "m×n×k", CUBLAS),
+    "sizes": Table(
+        ["sizes"], "(.*) [NT]N", "m×n×k", beside("µs", {"cuBLAS": "bare", "yardstick": "yardstick"})
+    ),
+    "yardstick": Table(
+        ["sizes"],
+        "geometric mean, (middle sizes)",
+        "Against the yardstick",
+        {
+            "Ratio, geometric mean": ratio("yardstick"),
+            "Ratio, worst": ratio("yardstick", r"minimum, \1"),
+        },
+    ),
     "means": Table(
-        ["gemm", "split", "shapes"],
-        "geometric mean, (.*)",
+        ["gemm", "split", "shapes", "sizes"],
+        "geometric mean, ((?!middle sizes).*)",
         "Shapes and precision",
         {"Ratio, geometric mean": ratio("bare"), "Ratio, worst": ratio("bare", r"minimum, \1")},
     ),

@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use cudarc::driver::sys;
 use gpu_device_manager::{Device, Graph};
 
+use crate::peers::bare::capture;
 use crate::peers::multipliers::{Bare, Multiplier, Multipliers, Ours};
 use crate::product::Shape;
 use crate::race::{BARE, Race, Results, US, time};
@@ -72,11 +73,8 @@ fn race(
     // cuBLAS loads its kernel outside the capture. Only a replay may leave the result.
     bare.issue(shape)?;
     bare.operands[2].clear(&bare.stream)?;
-    bare.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-    let issued = (0..count).try_for_each(|_| bare.issue(shape));
-    let bare_graph = bare.stream.end_capture(sys::CUgraphInstantiate_flags(0));
-    issued?;
-    let bare_graph = bare_graph?.context("the capture is empty")?;
+    let bare_graph =
+        capture(&bare.stream.clone(), || (0..count).try_for_each(|_| bare.issue(shape)))?;
     let executable = bare_graph.cu_graph_exec();
     let stream = bare.stream.cu_stream();
 

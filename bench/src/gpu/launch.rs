@@ -60,16 +60,20 @@ fn empty_kernel(device: &Device, multipliers: &mut Multipliers, report: &Report)
             // SAFETY: the kernel takes three pointers and does nothing, and nothing reads `c`.
             anyhow::Ok(unsafe { stream.launch(&our_kernel, grid).read(a).read(b).write(c).run() }?)
         };
-    let mut sample_bare = || {
-        sample(bare, |bare| {
+    // The driver's time differs from stream to stream, so the bare call takes ours.
+    let stream = ours.stream.as_raw()?.cast();
+    let sample_bare = || {
+        let seconds = time_each(BATCH, || {
             let mut arguments =
                 bare.operands.each_ref().map(|each| &raw const each.address as *mut c_void);
-            let stream = bare.stream.cu_stream();
             // SAFETY: as above.
             Ok(unsafe {
                 result::launch_kernel(function, grid_dim, block_dim, 0, stream, &mut arguments)
             }?)
-        })
+        })?;
+        // SAFETY: the stream is alive.
+        unsafe { result::stream::synchronize(stream) }?;
+        Ok(seconds)
     };
     let results = Race::new()
         .enter(US, || {
@@ -78,7 +82,7 @@ fn empty_kernel(device: &Device, multipliers: &mut Multipliers, report: &Report)
                 launch_ours(&ours.stream, [a, b], c)
             })
         })
-        .enter(BARE, &mut sample_bare)
+        .enter(BARE, sample_bare)
         .enter(CUDARC, || {
             sample(cudarc, |cudarc| {
                 let [a, b, c] = &mut cudarc.operands;

@@ -12,6 +12,7 @@ mod graph;
 mod inference;
 mod init;
 mod interop;
+mod issue;
 mod launch;
 mod operands;
 mod overlap;

@@ -10,9 +10,10 @@ use fastrand::Rng;
 use gpu_device_manager::kernel::{Gemm, Precision, f16};
 use gpu_device_manager::{Device, DeviceBuffer, Stream};
 
+use super::issue::Issue;
 use crate::peers::bare::{self, Blas, Memory};
 use crate::product::{Noise, Shape};
-use crate::race::{BARE, Race, Results, US, median, time};
+use crate::race::{BARE, Race, Results, US, median};
 use crate::report::{Report, Unit};
 
 const MIDDLE: [[usize; 3]; 8] = [
@@ -35,6 +36,8 @@ const BATCHES: [(usize, [usize; 3]); 5] = [
 ];
 const GRAMS: [usize; 5] = [1024, 2048, 4096, 8192, 16_384];
 const SEEDED: usize = 500;
+/// A seeded shape is listed if our speed over cuBLAS's is below this.
+const LISTED_BELOW: f64 = 0.98;
 /// What three products of 16 bits would take: cuBLAS's `f16` product with three times k and an `f32`
 /// result, reading and writing both operands once at 4 TB/s, and a launch.
 const YARDSTICK: &str = "yardstick";
@@ -86,7 +89,13 @@ impl Case {
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { shape, batch, offset, is_gram } = self;
-        write!(f, "{}{batch} of {shape} +{offset}", if *is_gram { "AᵀA, " } else { "" })
+        if *is_gram {
+            write!(f, "AᵀA of ")?;
+        } else if *batch > 1 {
+            write!(f, "{batch} of ")?;
+        }
+        write!(f, "{shape}")?;
+        if *offset > 0 { write!(f, " +{offset}") } else { Ok(()) }
     }
 }
 
@@ -119,32 +128,19 @@ impl Contenders {
     }
 
     /// Races us against cuBLAS in full precision, and checks the last matrix of both results.
-    fn race(&mut self, case: Case, has_yardstick: bool) -> Result<Results> {
+    fn race(&mut self, case: Case, issue: Issue, has_yardstick: bool) -> Result<Results> {
         let Self { stream, ours, blas, theirs, halves, bare_stream, .. } = self;
-        let repeat = |count: usize, issue: &dyn Fn() -> Result<()>| {
-            let seconds = time(|| {
-                (0..count).try_for_each(|_| issue())?;
-                bare::synchronize(bare_stream)
-            });
-            anyhow::Ok(seconds? / count as f64)
-        };
         let in_full = || in_full(blas, theirs, case);
-        // The first call loads the kernel, and the second sizes samples to about a millisecond.
-        repeat(1, &in_full)?;
-        let count = (1e-3 / repeat(1, &in_full)?).ceil() as usize;
-        let split = || {
-            let seconds = time(|| {
-                (0..count).try_for_each(|_| queue(stream, ours, case, true))?;
-                Ok(stream.synchronize()?)
-            });
-            Ok(seconds? / count as f64)
-        };
-        let mut race = Race::new().enter(US, split).enter(BARE, || repeat(count, &in_full));
+        let in_halves = || in_halves(blas, halves, &theirs[2], case.shape);
+        let split = |stream: &Stream| queue(stream, ours, case, true);
+        let mut race = Race::new()
+            .enter(US, issue.ours(stream, split)?)
+            .enter(BARE, issue.bare(bare_stream, &in_full)?);
         if has_yardstick {
             let [a, b, _] = case.shape.lens();
             let rest = 2.0 * ((a + b) * size_of::<f32>()) as f64 / 4e12 + 2e-6;
-            let in_halves = || in_halves(blas, halves, &theirs[2], case.shape);
-            race = race.enter(YARDSTICK, move || Ok(repeat(count, &in_halves)? + rest));
+            let mut sample = issue.bare(bare_stream, &in_halves)?;
+            race = race.enter(YARDSTICK, move || Ok(sample()? + rest));
         }
         let results = race.run(6)?;
         // The yardstick has written over cuBLAS's result.
@@ -181,29 +177,30 @@ pub fn run(device: &Device, report: &Report) -> Result<()> {
 
     let mut ratios = Vec::new();
     for case in middle {
-        let results = contenders.race(case, true)?;
+        let results = contenders.race(case, Issue::InGraph, true)?;
         report.case(&case.to_string(), Unit::Microseconds, &results)?;
         ratios.push(ratio(&results, 2));
     }
     summarize("middle sizes", YARDSTICK, &ratios, report)?;
     for case in named {
-        report.case(&case.to_string(), Unit::Microseconds, &contenders.race(case, false)?)?;
+        let results = contenders.race(case, Issue::InGraph, false)?;
+        report.case(&case.to_string(), Unit::Microseconds, &results)?;
     }
 
-    ratios.clear();
-    let mut taken = 0;
-    for case in seeded {
-        let results = contenders.race(case, false)?;
-        if ratio(&results, 1) < 1.0 {
-            report.case(&case.to_string(), Unit::Microseconds, &results)?;
+    for (issue, name) in [(Issue::InGraph, "in a graph"), (Issue::OneByOne, "one by one")] {
+        ratios.clear();
+        for &case in &seeded {
+            let results = contenders.race(case, issue, false)?;
+            if ratio(&results, 1) < LISTED_BELOW {
+                report.case(&format!("{case}, {name}"), Unit::Microseconds, &results)?;
+            }
+            ratios.push(ratio(&results, 1));
         }
-        ratios.push(ratio(&results, 1));
-        taken += usize::from(queue(&contenders.stream, &mut contenders.ours, case, false).is_ok());
+        summarize(&format!("seeded shapes {name}"), BARE, &ratios, report)?;
     }
-    report.note(&format!(
-        "{taken} of {SEEDED} seeded shapes are split; those that lose are listed"
-    ))?;
-    summarize("seeded shapes", BARE, &ratios, report)
+    let Contenders { stream, ours, .. } = &mut contenders;
+    let taken = seeded.iter().filter(|&&case| queue(stream, ours, case, false).is_ok()).count();
+    report.note(&format!("{taken} of {SEEDED} seeded shapes are split"))
 }
 
 fn summarize(name: &str, peer: &str, ratios: &[f64], report: &Report) -> Result<()> {
@@ -218,7 +215,7 @@ fn queue(
     [a, b, c]: &mut [DeviceBuffer<f32>; 3],
     case: Case,
     may_fall_back: bool,
-) -> Result<()> {
+) -> gpu_device_manager::Result<()> {
     let Shape { m, n, k, transpose_a, transpose_b } = case.shape;
     let b = if case.is_gram { &*a } else { &*b }.slice(case.offset..)?;
     let a = a.slice(case.offset..)?;
@@ -228,7 +225,7 @@ fn queue(
     let c = c.matrix_mut(n, m)?.batched(case.batch, m * n)?;
     let gemm = Gemm::new(b.batched(case.batch, k * n)?, a.batched(case.batch, m * k)?, c);
     let gemm = gemm.precision(Precision::Split);
-    Ok(if may_fall_back { gemm } else { gemm.without_fallback() }.run(stream)?)
+    if may_fall_back { gemm } else { gemm.without_fallback() }.run(stream)
 }
 
 fn in_full(blas: &Blas, buffers: &[Memory; 3], case: Case) -> Result<()> {

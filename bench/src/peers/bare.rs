@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cudarc::cublas::{CudaBlas, sys as blas};
-use cudarc::driver::{CudaContext, CudaStream, result, sys};
+use cudarc::driver::{CudaContext, CudaGraph, CudaStream, result, sys};
 use gpu_device_manager::Pod;
 
 use crate::product::Shape;
@@ -22,6 +22,14 @@ pub fn stream() -> Result<Arc<CudaStream>> {
 pub fn synchronize(stream: &CudaStream) -> Result<()> {
     // SAFETY: the stream is alive.
     Ok(unsafe { sys::cuStreamSynchronize(stream.cu_stream()) }.result()?)
+}
+
+pub fn capture(stream: &Arc<CudaStream>, issue: impl FnOnce() -> Result<()>) -> Result<CudaGraph> {
+    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+    let issued = issue();
+    let graph = stream.end_capture(sys::CUgraphInstantiate_flags(0));
+    issued?;
+    graph?.context("the capture is empty")
 }
 
 pub fn versions() -> Result<String> {
