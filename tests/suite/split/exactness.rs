@@ -3,8 +3,8 @@
 use fastrand::Rng;
 use gpu_device_manager::kernel::Precision;
 
-use super::on_every_path;
 use super::operands::{Operands, normal};
+use super::{on_every_path, splitting};
 use crate::common::{Rig, assert_same};
 
 /// For each line, the one entry that it may have, with its place along k.
@@ -74,4 +74,29 @@ fn integers_are_exact_while_their_terms_sum_to_less_than_2_to_the_24() {
             check_integers(rig, sizes, pairs[(round + round / 4) % 4], place);
         }
     });
+}
+
+/// The persistent product keeps the narrow operand's parts from tile to tile, and no longer sees its entries. Their
+/// low bits come last along k, and matter only for every third tile.
+#[test]
+fn tiles_are_exact_beside_others_that_need_not_be() {
+    let rig = Rig::with(splitting());
+    let is_exact = |row: usize| row / 128 % 3 == 2;
+    for (k, has_integers) in [(64, false), (64, true), (128, false), (128, true)] {
+        let sizes @ [m, n, _] = [if rig.is_host() { 400 } else { 100_003 }, 64, k];
+        let operands = Operands::new(sizes, |random, operand, line, at| match (operand, k - at) {
+            (0, _) if !is_exact(line) => normal(random),
+            (_, 1) if has_integers => (4095 - 2 * random.i32(0..64)) as f32,
+            (0, from_end) => f32::from(from_end == 1),
+            (_, 1) => normal(random),
+            _ if has_integers => 3.0,
+            _ => 0.375,
+        });
+        let found = operands.product(&rig, Precision::Split);
+        for row in (0..m).filter(|&row| is_exact(row)) {
+            let last = &operands.b[(k - 1) * n..];
+            let expected: Vec<_> = last.iter().map(|b| operands.a[row * k + k - 1] * b).collect();
+            assert_same(&found[row * n..][..n], &expected);
+        }
+    }
 }

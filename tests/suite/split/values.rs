@@ -1,11 +1,11 @@
 //! The error bound, on every path.
 
 use fastrand::Rng;
-use gpu_device_manager::kernel::Precision;
+use gpu_device_manager::kernel::{Gemm, Precision};
 
 use super::operands::{Operands, normal};
-use super::{can_split, on_every_path, sized, splitting};
-use crate::common::Rig;
+use super::{PATHS, can_split, on_every_path, sized, splitting};
+use crate::common::{Rig, assert_same};
 
 fn power(random: &mut Rng, exponents: std::ops::Range<i32>) -> f32 {
     let exponent = (1023 + random.i32(exponents)) as u64;
@@ -154,4 +154,41 @@ fn a_single_term_is_within_the_documented_bound() {
             );
         }
     });
+}
+
+/// Each thread block of the packed product takes several tiles, and what it does for one overlaps with the next.
+#[test]
+fn tiles_of_every_kind_may_follow_each_other() {
+    let rig = Rig::with(splitting());
+    for sizes in [[3203, 2819, 520], [4099, 3075, 190]] {
+        let operands = Operands::new(sized(&rig, sizes), |random, _, line, at| {
+            match (line / 128 % 7, line % 128, at) {
+                (1 | 2, ..) => (15.0 * normal(random) - 50.0).exp(),
+                (3, 5, 9) => f32::NAN,
+                (4, ..) => power(random, -130..-126),
+                (5, ..) => random.i16(..).into(),
+                _ => normal(random),
+            }
+        });
+        operands.check(&rig, &format!("{sizes:?}"));
+    }
+}
+
+/// Lines and alphas of moderate sizes take a shorter way to the result.
+#[test]
+fn a_power_of_two_as_alpha_changes_only_exponents() {
+    let rig = Rig::with(splitting());
+    let sizes @ [m, n, k] = sized(&rig, PATHS[0]);
+    for (exponent, alphas) in [(-47, [60, 61, 127]), (-49, [60, 61, 127]), (50, [-60, -61, -126])] {
+        let operands = Operands::new(sizes, |random, _, _, _| normal(random) * 2f32.powi(exponent));
+        let plain = operands.product(&rig, Precision::Split);
+        let [a, b] = [&operands.a, &operands.b].map(|values| rig.stream.upload(values).unwrap());
+        for alpha in alphas.map(|exponent| 2f32.powi(exponent)) {
+            let mut c = rig.stream.alloc(m * n).unwrap();
+            let [a, b] = [a.matrix(m, k).unwrap(), b.matrix(k, n).unwrap()];
+            let gemm = Gemm::new(a, b, c.matrix_mut(m, n).unwrap()).scale(alpha, 0.0);
+            gemm.precision(Precision::Split).run(&rig.stream).unwrap();
+            assert_same(&rig.get(&c), &plain.iter().map(|x| x * alpha).collect::<Vec<_>>());
+        }
+    }
 }

@@ -11,6 +11,7 @@ pub(super) const FILES: &[(&str, &str)] = files! {
     ".": "activation.cuh", "conversion.cu", "copy.cu", "elements.cuh", "epilogue.cu", "group.cu",
         "passes.cu";
     "split": "arithmetic.cuh", "attempt.cuh", "barrier.cuh", "common.cuh", "drain.cuh", "fused.cu",
-        "halves.cuh", "pack.cuh", "packed.cu", "persistent.cu", "result.cuh", "schedule.cuh",
-        "slices.cuh", "span.cuh", "stage.cuh", "survey.cuh", "sweep.cuh", "trust.cuh", "wgmma.cuh";
+        "halves.cuh", "pack.cuh", "packed.cu", "persistent.cu", "piece_info.cuh", "result.cuh",
+        "schedule.cuh", "slices.cuh", "span.cuh", "stage.cuh", "survey.cuh", "sweep.cuh",
+        "trust.cuh", "wgmma.cuh";
 };

@@ -39,17 +39,17 @@ struct ThreeTf32 {
         lo = __float_as_uint(fmaf(x, SCALE, -high));
     }
 
-    __device__ static void prepare(Fragments& entries) {
+    __device__ static Fragments prepare(const unsigned (&entries)[4][4]) {
+        Fragments parts;
 #pragma unroll
-        for (int i = 0; i < 16; i++) {
-            unsigned& hi = entries.hi[i / 4][i % 4];
-            split(__uint_as_float(hi), hi, entries.lo[i / 4][i % 4]);
-        }
+        for (int i = 0; i < 16; i++)
+            split(__uint_as_float(entries[i / 4][i % 4]), parts.hi[i / 4][i % 4], parts.lo[i / 4][i % 4]);
+        return parts;
     }
 
     // Tensor cores truncate as they add. So the small terms go first, and ordinary f32 adds the blocks up.
 #if HOPPER
-    __device__ void multiply(Fragments& a, const Parts& b) {
+    __device__ void start(Fragments& a, const Parts& b) {
         u64 hi = describe(b.hi), lo = describe(b.lo);
 #pragma unroll
         for (int i = 0; i < 16; i++) asm volatile("" : "+r"(a.hi[i / 4][i % 4]), "+r"(a.lo[i / 4][i % 4]));
@@ -63,6 +63,9 @@ struct ThreeTf32 {
 #pragma unroll
         for (int step = 0; step < 4; step++) wgmma_tf32<true>(partial, a.hi[step], hi + 2 * step);
         wgmma_commit();
+    }
+
+    __device__ void finish() {
         wgmma_wait();
         pin(partial);
     }
@@ -74,7 +77,9 @@ struct ThreeTf32 {
             : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
     }
 
-    __device__ void multiply(Fragments& a, const Parts& b) {
+    __device__ void finish() {}
+
+    __device__ void start(Fragments& a, const Parts& b) {
 #pragma unroll
         for (int eight = 0; eight < WIDTH / 8; eight++) {
             unsigned hi[2][4], lo[2][4];
@@ -144,9 +149,14 @@ struct Float64 {
     }
 
     // The wide entries become f64 only as they are needed, since the sums take most registers.
-    __device__ static void prepare(Fragments&) {}
+    __device__ static Fragments prepare(const unsigned (&entries)[4][4]) {
+        Fragments unchanged;
+#pragma unroll
+        for (int i = 0; i < 16; i++) unchanged.hi[i / 4][i % 4] = entries[i / 4][i % 4];
+        return unchanged;
+    }
 
-    __device__ void multiply(Fragments& a, const Parts& b) {
+    __device__ void start(Fragments& a, const Parts& b) {
 #pragma unroll 1
         for (int half = 0; half < 2; half++) {
             double left[2][4];
@@ -164,6 +174,7 @@ struct Float64 {
         }
     }
 
+    __device__ void finish() {}
     __device__ void add() {}
     __device__ bool has_failed() const { return false; }
     __device__ bool has_block_failed() const { return false; }

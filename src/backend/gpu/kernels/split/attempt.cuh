@@ -8,7 +8,8 @@
 
 constexpr int THREADS = MULTIPLIERS + SPLITTERS + COPIERS + (PERSISTENT ? STORERS : 0);
 
-// Sets up the barriers, and waits until the operands may be read.
+// Sets up the barriers. Unless there is a list of tiles to read, only the copiers wait for earlier kernels. The
+// others get ready meanwhile, and touch global memory only after they have waited for the copiers.
 __device__ Shared& begin(const Work& work, const Maps& maps) {
     // The compiler would work the address out anew for each barrier, from a special register that is slow to read.
     Shared& shared = *(Shared*)__cvta_shared_to_generic(uniform(shared_address(&shared_memory<Shared>())));
@@ -30,7 +31,7 @@ __device__ Shared& begin(const Work& work, const Maps& maps) {
 #endif
     fence_async();
     __syncthreads();
-    wait_for_earlier_kernels();
+    if (REDO) wait_for_earlier_kernels();
     return shared;
 }
 
@@ -122,6 +123,7 @@ template <typename Method> __device__ void publish(Shared& shared, const Work& w
 // By the surveys of the whole cluster, of which each lane takes one.
 __device__ bool has_rounded(const Surveys* surveys, unsigned ranks) {
     constexpr unsigned WARPS = SPLITTERS / 32;
+    if (PERSISTENT && surveys->are_settled()) return false;
     unsigned lane = threadIdx.x % 32;
     Surveys all = {};
     if (lane / WARPS < ranks) all = PERSISTENT ? surveys[lane] : of_rank(surveys[lane % WARPS], lane / WARPS);

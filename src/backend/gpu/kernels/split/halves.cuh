@@ -37,11 +37,13 @@ struct Packed : Operand {
 
 __device__ bool is_finite(LineInfo info) { return info.largest < 0x7f800000; }
 
+// The shifts fit a byte. A line that would need more has only subnormals, which this brings above `FULLY_HELD`.
+constexpr int LEAST_SHIFT = 14 - 127, MOST_SHIFT = LEAST_SHIFT + 255;
+
 // The line is multiplied by 2 to this power.
 __device__ int shift_of(LineInfo info) {
     if (info.largest == 0 || !is_finite(info)) return 0;
-    int exponent = info.largest >> 23 ? (int)(info.largest >> 23) - 127 : -118 - __clz(info.largest);
-    return 14 - exponent;
+    return info.largest >> 23 ? 14 + 127 - (int)(info.largest >> 23) : MOST_SHIFT - (info.largest >> 22);
 }
 
 // Two factors of about the same size, whose product is 2 to this power.

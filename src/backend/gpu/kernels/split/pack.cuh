@@ -50,41 +50,51 @@ struct PackShared {
     }
 };
 
-// Rounds two values to f16, packs them, and leaves in them what the rounding lost, scaled.
-__device__ unsigned take_halves(float& first, float& second) {
+__device__ unsigned round_to_halves(float first, float second) {
     unsigned packed;
-    float low, high;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(second), "f"(first));
-    asm("{ .reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
-        : "=f"(low), "=f"(high)
-        : "r"(packed));
-    first = (first - low) * LO_SCALE;
-    second = (second - high) * LO_SCALE;
     return packed;
 }
 
+// Gives the hi and the lo of two scaled entries.
+__device__ uint2 halves_of(float first, float second) {
+    unsigned hi = round_to_halves(first, second);
+    float2 held;
+    asm("{ .reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+        : "=f"(held.x), "=f"(held.y)
+        : "r"(hi));
+    return {hi, round_to_halves((first - held.x) * LO_SCALE, (second - held.y) * LO_SCALE)};
+}
+
+// How a line is scaled.
+struct Scale {
+    float factor;
+    // An entry is inexact if its `rank` is below this.
+    unsigned least_held;
+
+    // It keeps the order of magnitudes, except that zeros come last.
+    __device__ static unsigned rank(float entry) { return __float_as_uint(entry) * 2 - 1; }
+};
+
 // Gives what the entries add to their line's tally.
-__device__ unsigned write_halves(const float (&entries)[8], LineInfo info, char* hi, unsigned to_lo) {
-    float2 scale = factors_of(shift_of(info));
-    // A line with an infinity or a NaN becomes NaNs, which the product doubts.
-    if (!is_finite(info)) scale.x = __int_as_float(0x7fffffff);
-    float scaled[8];
-    unsigned tally = 0;
+__device__ unsigned write_halves(const float (&entries)[8], Scale scale, char* hi, unsigned to_lo) {
+    uint2 pairs[4];
 #pragma unroll
-    for (int i = 0; i < 8; i++) {
-        scaled[i] = entries[i] * scale.x * scale.y;
-        if (entries[i] != 0.0f && fabsf(scaled[i]) < FULLY_HELD) tally++;
-    }
-    auto take_chunk = [&] {
-        return uint4{take_halves(scaled[0], scaled[1]), take_halves(scaled[2], scaled[3]),
-                     take_halves(scaled[4], scaled[5]), take_halves(scaled[6], scaled[7])};
-    };
-    uint4 high = take_chunk();
-    *(uint4*)hi = high;
-    *(uint4*)(hi + to_lo) = take_chunk();
+    for (int i = 0; i < 4; i++) pairs[i] = halves_of(entries[2 * i] * scale.factor, entries[2 * i + 1] * scale.factor);
+    *(uint4*)hi = {pairs[0].x, pairs[1].x, pairs[2].x, pairs[3].x};
+    *(uint4*)(hi + to_lo) = {pairs[0].y, pairs[1].y, pairs[2].y, pairs[3].y};
     // From 2^9 on, the two highest bits of an f16's exponent are set.
-    unsigned both = high.x & high.x << 1 | high.y & high.y << 1 | high.z & high.z << 1 | high.w & high.w << 1;
-    return tally + (both & 0x40004000 ? LineInfo::PEAK : 0);
+    unsigned both = 0, least = ~0u;
+#pragma unroll
+    for (uint2 pair : pairs) both |= pair.x & pair.x << 1;
+    unsigned tally = both & 0x40004000 ? LineInfo::PEAK : 0;
+#pragma unroll
+    for (float entry : entries) least = min(least, Scale::rank(entry));
+    if (__builtin_expect(least < scale.least_held, false)) {
+#pragma unroll
+        for (float entry : entries) tally += Scale::rank(entry) < scale.least_held;
+    }
+    return tally;
 }
 
 __device__ unsigned largest_of_eight_lanes(unsigned value) {
@@ -164,11 +174,21 @@ struct Packer {
             int chunk = Patch::chunk(), in_group = Patch::first_line() + i;
             LineInfo info = {largest_of_eight_lanes(chunk < ranks ? reports[chunk][in_group].largest : 0)};
             if (line % TILE >= lines) continue;
+            int shift = shift_of(info);
+            // Then the factor or its inverse is no normal f32.
+            if (__builtin_expect(shift > 126, false)) {
+#pragma unroll
+                for (int at = 0; at < ROUNDS * 8; at++) patches[at / 8].values[i][at % 8] *= 0x1p64f;
+                shift -= 64;
+            }
+            // A line with an infinity or a NaN becomes NaNs, which the product doubts.
+            Scale scale = {__int_as_float(is_finite(info) ? shift + 127 << 23 : 0x7fffffff)};
+            scale.least_held = is_finite(info) ? Scale::rank(__int_as_float(127 - shift << 23) * FULLY_HELD) : 0;
 #pragma unroll
             for (int round = 0; round < ROUNDS; round++) {
                 if (Patch::block(round) >= blocks_in(span)) continue;
                 char* hi = first + (round * 4 * 2 * lines * LINE_BYTES + swizzled(line % TILE + i, chunk));
-                info.tally += write_halves(patches[round].values[i], info, hi, lines * LINE_BYTES);
+                info.tally += write_halves(patches[round].values[i], scale, hi, lines * LINE_BYTES);
             }
             if (info.tally != 0) atomicAdd(&shared.own[in_group].tally, info.tally);
         }

@@ -4,7 +4,7 @@
 // the next tiles, and one more warpgroup stores each tile during the next. Tiles that need f64 come last.
 //
 // Shared memory's bandwidth is the limit. So where a tile's blocks divide the ring of parts, a thread block takes
-// runs of tiles with the same narrow lines, and splits those only until the ring is full.
+// runs of tiles with the same narrow lines, and copies and splits those only until the ring is full.
 
 #define PERSISTENT 1
 #include "attempt.cuh"
@@ -20,6 +20,9 @@ struct StagedTile {
     }
 
     // All lines have the same scale.
+    static constexpr bool is_moderate = true;
+    __device__ static float factor_of_row(int) { return ThreeTf32::UNSCALE; }
+    __device__ static float factor_of_column(int) { return 1.0f; }
     struct Scale {};
     __device__ static Scale scale_of_row(int) { return {}; }
     __device__ static Scale scale_of_column(int) { return {}; }
@@ -74,11 +77,12 @@ template <Role ROLE> __device__ void take_tiles(Shared& shared, const Work& work
         unsigned tiles = min(work.run, ((unsigned)work.wide.lines - piece.first_wide + TILE - 1) / TILE);
 #pragma unroll 1
         for (unsigned tile = 0; tile < tiles; tile++, turn++, piece.first_wide += TILE) {
+            bool has_parts = tile * piece.blocks >= AHEAD;
             if constexpr (ROLE == COPIER) {
-                copy<ThreeTf32>(shared, at.raw, work, maps, piece);
+                copy<ThreeTf32>(shared, at.raw, work, maps, piece, has_parts);
             } else if constexpr (ROLE == SPLITTER) {
-                split<ThreeTf32>(shared, at, work, piece, handover.surveys[turn % Handover::LEAD],
-                                 tile * piece.blocks >= AHEAD);
+                const Surveys* before = has_parts ? handover.surveys[(turn - 1) % Handover::LEAD] : nullptr;
+                split<ThreeTf32>(shared, at, work, piece, handover.surveys[turn % Handover::LEAD], before);
             } else if constexpr (ROLE == MULTIPLIER) {
                 ThreeTf32 method;
                 multiply(shared, at, work, piece, method);

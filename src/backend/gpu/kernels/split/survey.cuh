@@ -26,6 +26,7 @@ struct Survey {
     unsigned nonzeros;  // It is counted only as long as it matters.
 
     __device__ bool has_fractions() const { return seen & FRACTION; }
+    __device__ bool has_low_parts() const { return seen & LOW_BITS; }
     __device__ bool may_select(unsigned lines) const { return !(seen & MANTISSA) && nonzeros <= lines; }
 
     template <int N> __device__ void look(const float (&entries)[N]) {
@@ -47,6 +48,6 @@ struct Survey {
 
     __device__ unsigned traits(unsigned lines) const {
         return (may_select(lines) && nonzeros > 0 ? SELECTS : 0) | (has_fractions() ? HAS_FRACTIONS : 0) |
-               (seen & LOW_BITS ? HAS_LOW_PARTS : 0);
+               (has_low_parts() ? HAS_LOW_PARTS : 0);
     }
 };

@@ -128,9 +128,12 @@ template <typename Method> __device__ bool gives_up(const Shared& shared, Piece 
     return block == STAGES && may_give_up<Method>(piece) && uniform(shared.is_hopeless);
 }
 
+// It `has_parts` if the ring holds those of the piece already, each in its place.
 template <typename Method>
-__device__ void copy(Shared& shared, Ring<STAGES>& raw, const Work& work, const Maps& maps, Piece piece) {
+__device__ void copy(Shared& shared, Ring<STAGES>& raw, const Work& work, const Maps& maps, Piece piece,
+                     bool has_parts = false) {
     if (!work.threads_copy() && uniform(threadIdx.x % COPIERS >= 32)) return;
+    wait_for_earlier_kernels();
 #pragma unroll 1
     for (int block = 0; block < piece.blocks; block++, raw.advance()) {
         shared.multiplied[raw.stage].wait(raw.parity ^ 1);
@@ -143,14 +146,16 @@ __device__ void copy(Shared& shared, Ring<STAGES>& raw, const Work& work, const 
         // No lane may still be waiting when this block is done too, and the parity is back.
         __syncwarp();
         if (threadIdx.x % COPIERS == 0) {
-            copied.arrive_expecting(WideStage::bulk_bytes(work.wide) + NarrowStage::bulk_bytes(work.narrow));
+            unsigned narrow_bytes = has_parts ? 0 : NarrowStage::bulk_bytes(work.narrow);
+            copied.arrive_expecting(WideStage::bulk_bytes(work.wide) + narrow_bytes);
             wide.copy_in_bulk(work.wide, maps.wide, piece.batch, piece.first_wide, first_k, copied);
-            narrow.copy_in_bulk(work.narrow, maps.narrow, piece.batch, piece.first_narrow, first_k, copied);
+            if (!has_parts)
+                narrow.copy_in_bulk(work.narrow, maps.narrow, piece.batch, piece.first_narrow, first_k, copied);
         }
 #endif
         if (work.threads_copy()) {
             wide.copy(work.wide, piece.batch, piece.first_wide, first_k, work.k);
-            narrow.copy(work.narrow, piece.batch, piece.first_narrow, first_k, work.k);
+            if (!has_parts) narrow.copy(work.narrow, piece.batch, piece.first_narrow, first_k, work.k);
             copied.arrive_after_copies();
         }
     }
@@ -181,37 +186,46 @@ template <typename Method, bool ALONG_K> __device__ void split_narrow(const Narr
 // Looks at a block until the surveys are settled, and tells whether they are. Each warp takes two chunks of
 // every line, so that with ordinary operands all warps settle at their first look. Its first lane keeps
 // `of_warp`, in shared memory, as the splitters have no registers to spare.
-__device__ bool survey(Shared& shared, int stage, const Work& work, Surveys& of_warp) {
+//
+// The narrow lines of a persistent product may meet other wide ones, when they are no longer there to look at.
+// So their survey has to be settled whatever those are.
+__device__ bool survey(Shared& shared, int stage, const Work& work, Surveys& of_warp, bool has_narrow) {
     int thread = threadIdx.x % SPLITTERS;
     // Keeps the compiler from holding the addresses in registers from block to block.
     asm volatile("" : "+r"(thread));
     int first_chunk = thread / 32 * 2, lane = thread % 32;
+    __syncwarp();
     auto look = [&](Survey& survey, const auto& block, bool along_k, int line) {
         float4 first = block.chunk(along_k, line, first_chunk), second = block.chunk(along_k, line, first_chunk + 1);
         survey.look({first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w});
     };
-    Surveys surveys = lane == 0 ? of_warp : Surveys{};
+    Surveys surveys = of_warp;
+    if (lane > 0) surveys.wide.nonzeros = surveys.narrow.nonzeros = 0;
+    __syncwarp();
     bool is_settled = false;
 #pragma unroll 1
     for (int first_line = 0; first_line < TILE && !is_settled; first_line += 32) {
         int line = first_line + lane;
         look(surveys.wide, shared.wide[stage], work.wide.along_k, line);
-        if (line < WIDTH) look(surveys.narrow, shared.narrow[stage], work.narrow.along_k, line);
-        is_settled = __any_sync(~0u, surveys.are_settled());
+        if (has_narrow && line < WIDTH) look(surveys.narrow, shared.narrow[stage], work.narrow.along_k, line);
+        bool is_narrow_known = surveys.narrow.has_fractions() && surveys.narrow.has_low_parts();
+        bool is_narrow_kept = PERSISTENT && has_narrow && work.run > 1;
+        is_settled = __any_sync(~0u, surveys.are_settled() && (is_narrow_known || !is_narrow_kept));
     }
     surveys = surveys.of_warp();
     if (lane == 0) of_warp = surveys;
     return is_settled;
 }
 
-// It `has_parts` if the ring holds those of the piece already, each in its place.
+// If the ring holds the parts of the piece already, `before` are the surveys of the piece that it had them for.
 template <typename Method>
 __device__ void split(Shared& shared, Position& at, const Work& work, Piece piece, Surveys* surveys,
-                      bool has_parts = false) {
+                      const Surveys* before = nullptr) {
     Ring<STAGES> earlier = at.raw.behind(AHEAD);
-    Surveys& of_warp = surveys[threadIdx.x % SPLITTERS / 32];
+    unsigned warp = threadIdx.x % SPLITTERS / 32;
+    Surveys& of_warp = surveys[warp];
     bool is_settled = !NEEDS_SURVEY<Method>;
-    if (!is_settled && threadIdx.x % 32 == 0) of_warp = {};
+    if (!is_settled && threadIdx.x % 32 == 0) of_warp = {{}, before ? before[warp].narrow : Survey{}};
 #pragma unroll 1
     for (int block = 0; block < piece.blocks; block++, at.advance(), earlier.advance()) {
         // For the block that last had these parts.
@@ -220,9 +234,9 @@ __device__ void split(Shared& shared, Position& at, const Work& work, Piece piec
         shared.copied[at.raw.stage].wait(at.raw.parity);
         const NarrowStage& stage = shared.narrow[at.raw.stage];
         Parts& parts = shared.parts[at.parts.stage];
-        if (!has_parts)
+        if (!before)
             work.narrow.along_k ? split_narrow<Method, true>(stage, parts) : split_narrow<Method, false>(stage, parts);
-        if (!is_settled) is_settled = survey(shared, at.raw.stage, work, of_warp);
+        if (!is_settled) is_settled = survey(shared, at.raw.stage, work, of_warp, !before);
         fence_async();
         shared.split[at.parts.stage].arrive();
     }
@@ -230,19 +244,32 @@ __device__ void split(Shared& shared, Position& at, const Work& work, Piece piec
 
 template <typename Method>
 __device__ void multiply(Shared& shared, Position& at, const Work& work, Piece piece, Method& method) {
-    bool is_hopeless = false;
+    // The narrowest sweep is bound by latency, so it loads each block during the one before. In the others that
+    // costs more than it saves.
+    constexpr bool LOADS_AHEAD = HOPPER && WIDTH == 16 && Method::CAN_FAIL;
+    unsigned entries[4][4];
+    auto load = [&](Ring<STAGES> raw) {
+        shared.copied[raw.stage].wait(raw.parity);
+        shared.wide[raw.stage].fragments(work.wide.along_k, entries);
+    };
+    int blocks = piece.blocks;
+    if (LOADS_AHEAD && blocks > 0) load(at.raw);
 #pragma unroll 1
-    for (int block = 0; block < piece.blocks && !(block == STAGES && is_hopeless); block++, at.advance()) {
-        Fragments fragments;
-        const Parts& parts = shared.parts[at.parts.stage];
-        shared.copied[at.raw.stage].wait(at.raw.parity);
-        shared.wide[at.raw.stage].fragments(work.wide.along_k, fragments.hi);
-        Method::prepare(fragments);
+    for (int block = 0; block < blocks; block++, at.advance()) {
+        if (!LOADS_AHEAD) load(at.raw);
+        Fragments fragments = Method::prepare(entries);
         shared.split[at.parts.stage].wait(at.parts.parity);
-        method.multiply(fragments, parts);
+        method.start(fragments, shared.parts[at.parts.stage]);
+        if (LOADS_AHEAD && block + 1 < blocks) {
+            Ring<STAGES> next = at.raw;
+            next.advance();
+            load(next);
+        }
+        method.finish();
         if (block == 0 && may_give_up<Method>(piece)) {
-            is_hopeless = uniform(vote_at_barrier<MULTIPLIERS>(1, method.has_block_failed()));
+            bool is_hopeless = uniform(vote_at_barrier<MULTIPLIERS>(1, method.has_block_failed()));
             if (threadIdx.x == 0) shared.is_hopeless = is_hopeless;
+            if (is_hopeless) blocks = STAGES;
         }
         shared.multiplied[at.raw.stage].arrive();
         method.add();
