@@ -155,6 +155,15 @@ fn many_tiles_with_a_short_k_take_the_persistent_product() {
 }
 
 #[test]
+fn tiles_with_the_same_narrow_lines_are_taken_in_runs() {
+    for (sizes, batch) in [([1024, 1024, 64], 96), ([200_000, 128, 128], 1), ([100_003, 64, 64], 1)]
+    {
+        let persistence = fused(sizes, batch, &h200(false)).persistence;
+        assert!(persistence.is_some_and(|it| it.run >= 5), "{sizes:?}: {persistence:?}");
+    }
+}
+
+#[test]
 fn rows_against_a_large_matrix_take_one_launch() {
     for rows in [16, 32] {
         assert_eq!(fused([rows, 4096, 4096], 1, &h200(false)).clusters, 1);
