@@ -50,9 +50,12 @@ MUTANTS: dict[str, list[Edit]] = {
     "no wait for a read after a write": skip_conflict("read after write"),
     "no wait for a write after a read": skip_conflict("write after read"),
     "no wait for a write after a write": skip_conflict("write after write"),
-    "a repeated read is not entered": [Edit(HISTORY, "=> read.count = count,", "=> {}")],
-    "a repeated write is not entered": [Edit(HISTORY, "=> last.count = count,", "=> {}")],
-    "a write after an own read is not entered": [Edit(HISTORY, "last.count = count;", "")],
+    "a repeated operation is not entered": [Edit(HISTORY, "|last| last.count = count", "|_| {}")],
+    "a repeated use is not entered": [Edit(HISTORY, "=> last.count = count,", "=> {}")],
+    "another stream's use counts as repeated": [
+        Edit(HISTORY, "(last.is_on(timeline) && self", "(self"),
+    ],
+    "a repeated write overtakes a read": [Edit(HISTORY, "(_, [read]) if read.is_on(timeline)", "(_, [_])")],
     "no wait for a disjoint write": [Edit(HISTORY, "if !disjoint.is_empty() &&", "if false &&")],
     "a buffer's next owner overtakes a disjoint write": [
         Edit(HISTORY, "uses.disjoint.pop().or(uses.write.take())", "uses.write.take()"),
