@@ -10,7 +10,7 @@ use crate::common::{Rig, assert_same};
 /// Lines, the inner dimension and the batch. They take the packed product, tiles that are square
 /// and that are not, and one cluster to a tile or several.
 const SIZES: [[usize; 3]; 5] =
-    [[1925, 901, 1], [1027, 515, 1], [381, 259, 9], [125, 30_003, 1], [270, 9000, 1]];
+    [[1925, 901, 1], [1027, 515, 1], [381, 515, 9], [125, 30_003, 1], [270, 9000, 1]];
 
 #[derive(Clone, Copy)]
 struct Gram {

@@ -163,6 +163,14 @@ fn tiles_with_the_same_narrow_lines_are_taken_in_runs() {
     }
 }
 
+/// The suite tests symmetry on these, and only a GPU would show it that one is left to cuBLAS.
+#[test]
+fn small_symmetric_products_are_split() {
+    for [n, k, batch] in [[1027, 515, 1], [381, 515, 9], [125, 30_003, 1], [270, 9000, 1]] {
+        assert!(Plan::choose(&shape([n, n, k], batch), true, &h200(false)).is_ok(), "{n}, {k}");
+    }
+}
+
 #[test]
 fn rows_against_a_large_matrix_take_one_launch() {
     for rows in [16, 32] {
