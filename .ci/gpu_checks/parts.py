@@ -255,7 +255,7 @@ def benchmarks(setup: Setup) -> list[Job]:
     command: list[str | Path] = [sys.executable, ROOT / "bench/page/regenerate.py"]
     command += ["--programs", setup.programs / "release", "--output", setup.logs]
     # The rest of the time is for the page and its chart.
-    command += ["--seconds", str(min(setup.seconds, 295) - 10)]
+    command += ["--seconds", str(setup.seconds - 10)]
     if setup.workloads:
         command += ["--workloads", setup.workloads]
     return [Job("the page", command, libraries(), Stage.ALONE)]

@@ -18,7 +18,7 @@ def main() -> None:
         help="a folder with release builds of bench and llm; without it, the saved results are used",
     )
     parser.add_argument("--workloads", type=Path, help="a folder of CSV files of shapes or traces")
-    parser.add_argument("--seconds", type=float, default=225, help="the limit for measuring")
+    parser.add_argument("--seconds", type=float, default=560, help="the limit for measuring")
     parser.add_argument("--output", type=Path, default=ROOT / "docs", help="a folder")
     options = parser.parse_args()
     if options.workloads and not any(options.workloads.glob("*.csv")):

@@ -4,8 +4,6 @@
 // of stages by bulk copies, and two warpgroups each multiply 64 rows. Tensor cores truncate as they add, so
 // they sum hi·hi over only one block of k, and ordinary f32 adds the blocks up. A third warpgroup checks,
 // scales and stores each tile during the next, by what three more warps have read of its lines.
-//
-// The tensor cores' reads and the copies take all of shared memory's bandwidth, so that is what bounds it.
 
 #include "barrier.cuh"
 #include "drain.cuh"
