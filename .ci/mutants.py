@@ -55,7 +55,9 @@ MUTANTS: dict[str, list[Edit]] = {
     "another stream's use counts as repeated": [
         Edit(HISTORY, "(last.is_on(timeline) && self", "(self"),
     ],
-    "a repeated write overtakes a read": [Edit(HISTORY, "(_, [read]) if read.is_on(timeline)", "(_, [_])")],
+    "a repeated write overtakes a read": [
+        Edit(HISTORY, "(_, [read]) if read.is_on(timeline)", "(_, [_])")
+    ],
     "no wait for a disjoint write": [Edit(HISTORY, "if !disjoint.is_empty() &&", "if false &&")],
     "a buffer's next owner overtakes a disjoint write": [
         Edit(HISTORY, "uses.disjoint.pop().or(uses.write.take())", "uses.write.take()"),
