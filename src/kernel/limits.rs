@@ -59,12 +59,11 @@ impl KernelCore {
 
     #[inline]
     pub(super) fn check_sizes(&self, arguments: &Arguments) -> Result<()> {
-        let Some(sizes) = &self.parameter_sizes else { return Ok(()) };
-        let is_same = |(given, &size): (usize, &usize)| given == size;
-        if arguments.len() == sizes.len() && arguments.sizes().zip(sizes).all(is_same) {
-            Ok(())
-        } else {
-            self.refuse_sizes(sizes, arguments)
+        match &self.parameter_sizes {
+            Some(sizes) if !arguments.sizes().eq(sizes.iter().copied()) => {
+                self.refuse_sizes(sizes, arguments)
+            }
+            _ => Ok(()),
         }
     }
 

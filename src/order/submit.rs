@@ -36,14 +36,13 @@ pub(super) fn order<R>(
 ) -> Result<(u64, R)> {
     let _inside = Inside::begin();
     let mut stream = timeline.lock()?;
-    let mut scope = None;
-    if !enter_repeated(timeline, &mut stream, operation, accesses) {
-        scope = prepare(timeline, &mut stream, operation, accesses)?;
-    }
+    let scope = if enter_repeated(timeline, &mut stream, operation, accesses) {
+        None
+    } else {
+        prepare(timeline, &mut stream, operation, accesses)?
+    };
     let result = work(&**stream.raw())?;
-    if let Some(scope) = scope {
-        drop(scope);
-    }
+    drop(scope);
     // The work is queued either way. Without this event, one is recorded when it is needed.
     if (operation.timing == EventTiming::Now || timeline.is_foreign())
         && let Err(error) = stream.record_behind()

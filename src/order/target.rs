@@ -110,7 +110,7 @@ impl<'a> Target<'a> {
         }
         let mut first_writes = None;
         if accesses.iter().any(|access| access.resource.unwritten.is_any()) {
-            first_writes.insert(FirstWrites::new(accesses)).prepare(self.timeline)?;
+            first_writes = Some(FirstWrites::prepare(self.timeline, accesses)?);
         }
         let done = submit::order(self.timeline, operation, accesses, work)?;
         if let Some(mut first_writes) = first_writes {

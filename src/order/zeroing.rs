@@ -43,15 +43,9 @@ pub(super) struct FirstWrites<'a> {
 }
 
 impl<'a> FirstWrites<'a> {
-    #[inline(always)]
-    pub(super) fn new(accesses: &'a [Access<'a>]) -> Self {
-        Self { accesses, locked: SmallVec::new(), was_panicking: thread::panicking() }
-    }
-
     /// Queues the fills that must come before an operation on `timeline`.
     #[inline(never)]
-    pub(super) fn prepare(&mut self, timeline: &Arc<Timeline>) -> Result<()> {
-        let accesses = self.accesses;
+    pub(super) fn prepare(timeline: &Arc<Timeline>, accesses: &'a [Access<'a>]) -> Result<Self> {
         let mut writes: SmallVec<[&Access<'_>; 4]> = SmallVec::new();
         for access in accesses.iter().filter(|access| access.resource.unwritten.is_any()) {
             if let Some(overwritten) = access.resource.unwritten.overwritten()
@@ -67,6 +61,7 @@ impl<'a> FirstWrites<'a> {
             }
         }
         writes.sort_unstable_by_key(|access| ptr::from_ref(access.resource));
+        let mut locked = SmallVec::new();
         for same in writes.chunk_by(|a, b| ptr::eq(a.resource, b.resource)) {
             let mut unwritten = same[0].resource.unwritten.lock();
             for access in same {
@@ -77,9 +72,9 @@ impl<'a> FirstWrites<'a> {
             if unwritten.len() > MOST_RANGES {
                 zero(timeline, same[0], &mut unwritten, &EVERYTHING)?;
             }
-            self.locked.push((same[0].resource, unwritten));
+            locked.push((same[0].resource, unwritten));
         }
-        Ok(())
+        Ok(Self { accesses, locked, was_panicking: thread::panicking() })
     }
 
     /// The operation is queued.

@@ -3,8 +3,8 @@
 // Each thread block stays on its multiprocessor and takes tiles in turn. Its copiers and splitters run ahead into
 // the next tiles, and one more warpgroup stores each tile during the next. Tiles that need f64 come last.
 //
-// Shared memory's bandwidth is the limit. So where a tile's blocks divide the ring of parts, a thread block takes
-// runs of tiles with the same narrow lines, and copies and splits those only until the ring is full.
+// Where a tile's blocks divide the ring of parts, a thread block takes runs of tiles with the same narrow lines,
+// and copies and splits those only until the ring is full. That spares shared memory a part of its traffic.
 
 #define PERSISTENT 1
 #include "attempt.cuh"
